@@ -1,0 +1,1 @@
+"""Compile, cache, allocate, launch and time a `Program`."""

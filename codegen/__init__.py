@@ -1,0 +1,1 @@
+"""Writes kernel units as C or OpenCL C."""

@@ -1,0 +1,1 @@
+"""Tile bodies: the arithmetic of each family, written once for every target."""

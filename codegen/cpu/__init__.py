@@ -1,0 +1,1 @@
+"""The CPU scheduler: rows, rings and threads."""

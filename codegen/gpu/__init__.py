@@ -1,0 +1,1 @@
+"""The GPU scheduler: tiles and work-groups."""

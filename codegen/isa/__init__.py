@@ -1,0 +1,1 @@
+"""Instruction sets, as tables."""

@@ -1,0 +1,9 @@
+"""dynfuse: one kernel for a whole block of a neural network."""
+
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import Error
+from dynfuse.ir.graph import Graph
+from dynfuse.ir.settings import DepthwiseConv2dSettings, DirectConv2dSettings, OutputStage
+from dynfuse.ir.types import Quant
+
+__all__ = ["DepthwiseConv2dSettings", "DirectConv2dSettings", "Error", "Graph", "OutputStage", "Quant", "Tensor"]

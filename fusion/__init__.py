@@ -1,0 +1,1 @@
+"""Graph rewrites, the fuser and the memory plan."""

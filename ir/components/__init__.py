@@ -1,0 +1,1 @@
+"""Components, one module for each family."""
