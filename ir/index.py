@@ -5,7 +5,7 @@ joined again cancels back to what it was. That is what makes views free.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dynfuse.ir.types import Shape, dense_strides
@@ -36,6 +36,14 @@ class Index:
     def variable(name: str, low: int, high: int) -> "Index":
         return Index(low) if low == high else Index(0, {Term("variable", name, (), low, high): 1})
 
+    def within(self, low: int, high: int) -> "Index":
+        """The same index, known to lie in this range too."""
+        if low <= self.low and self.high <= high:
+            return self
+        narrowed = Index(self.constant, self.terms)
+        narrowed.low, narrowed.high = max(self.low, low), min(self.high, high)
+        return Index(narrowed.low) if narrowed.low == narrowed.high else narrowed
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -50,18 +58,19 @@ class Index:
 
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
-            return Index(self.constant + other, self.terms) if other else self
+            return self + Index(other) if other else self
         terms = dict(self.terms)
         for term, factor in other.terms.items():
             terms[term] = terms.get(term, 0) + factor
-        return Index(self.constant + other.constant, terms)
+        return Index(self.constant + other.constant, terms).within(self.low + other.low, self.high + other.high)
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> "Index":
         if factor == 1:
             return self
-        return Index(self.constant * factor, {term: own * factor for term, own in self.terms.items()})
+        product = Index(self.constant * factor, {term: own * factor for term, own in self.terms.items()})
+        return product.within(*sorted((self.low * factor, self.high * factor)))
 
     __rmul__ = __mul__
 
@@ -75,6 +84,9 @@ class Index:
         return -self + other
 
     def __floordiv__(self, divisor: int) -> "Index":
+        return self._quotient(divisor).within(self.low // divisor, self.high // divisor)
+
+    def _quotient(self, divisor: int) -> "Index":
         whole, rest = self._split(divisor)
         if rest.low // divisor == rest.high // divisor:
             return whole + rest.low // divisor
@@ -83,17 +95,13 @@ class Index:
             coarse, fine = rest._split(common)
             if fine.low >= 0 and fine.high < common:
                 return whole + coarse // (divisor // common)
-        for term, factor in rest.terms.items():
-            if term.operator == "quotient" and factor == 1 and len(rest.terms) == 1:
-                inner, inner_divisor = term.operands[0], term.operands[1].constant
-                return whole + (inner + rest.constant * inner_divisor) // (inner_divisor * divisor)
         lift = min(rest.low // divisor, 0)  # C's division is a floor only from zero up
         rest -= lift * divisor
         quotient = Term("quotient", "", (rest, Index(divisor)), rest.low // divisor, rest.high // divisor)
         return whole + Index(lift, {quotient: 1})
 
     def __mod__(self, divisor: int) -> "Index":
-        return self - self // divisor * divisor
+        return (self - self // divisor * divisor).within(0, divisor - 1)
 
     def _split(self, divisor: int) -> tuple["Index", "Index"]:
         """(a, r) with self = divisor * a + r, where `a` takes every term that it can."""
@@ -106,10 +114,6 @@ class Index:
 
     def mentions(self, name: str) -> bool:
         return any(term.name == name or any(x.mentions(name) for x in term.operands) for term in self.terms)
-
-    def variables(self) -> Iterable[str]:
-        for term in self.terms:
-            yield from (name for x in term.operands for name in x.variables()) if term.operands else (term.name,)
 
     def linear_in(self, name: str) -> tuple["Index", int] | None:
         """(base, step) with self = base + step * name, if there are such."""
@@ -154,12 +158,13 @@ def ravel(position: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unravel(offset: Index, shape: Sequence[int]) -> Position:
-    quotients = [offset // stride for stride in dense_strides(shape)]
-    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
-    return tuple(
-        Index() if size == 1 else quotients[axis] if axis == first else quotients[axis] - quotients[axis - 1] * size
-        for axis, size in enumerate(shape)
-    )
+    """An offset past the end shows in the outermost axis that is longer than 1."""
+    position = []
+    for axis in reversed(range(len(shape))):
+        outermost = shape[axis] > 1 and math.prod(shape[:axis]) == 1
+        position.append(offset if outermost else offset % shape[axis])
+        offset //= shape[axis]
+    return tuple(reversed(position))
 
 
 def broadcast_position(position: Position, shape: Shape) -> Position:

@@ -1,0 +1,226 @@
+"""Graph rewrites. Each is a rule that `Dag.rewritten` applies to every tensor; `simplify` lists them in order."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from dynfuse.ir import reference
+from dynfuse.ir.components import views
+from dynfuse.ir.components.base import Component
+from dynfuse.ir.components.contractions import Contraction, Conv2d, Gemm
+from dynfuse.ir.components.maps import Activation, Arithmetic, Cast, Clamp, Copy
+from dynfuse.ir.components.quantized import Dequantize, Lookup, Quantize, Requantize
+from dynfuse.ir.components.reductions import Reduce
+from dynfuse.ir.components.stencils import DepthwiseConv2d, Pool
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import Error, require
+from dynfuse.ir.graph import Graph
+from dynfuse.ir.settings import DepthwiseConv2dSettings, Settings
+from dynfuse.ir.types import BYTES, is_float
+from dynfuse.ir.window import Window
+
+Inputs = tuple[Tensor, ...]
+Uses = Mapping[Tensor, int]
+Rewrite = Callable[[Uses, Graph, Tensor, Inputs], Tensor | None]
+
+WEIGHTED = (Conv2d, DepthwiseConv2d, Gemm)
+LARGEST_FOLDED_BROADCAST = 1 << 20  # elements; a larger one stays an index, and takes no space
+
+
+def simplify(graph: Graph, fuse: bool) -> Graph:
+    """With `fuse` off, no two components become one."""
+    merging: list[Rewrite] = [
+        pad_into_window,
+        map_before_reshape,
+        scale_into_weights,
+        bias_into_sums,
+        clamp_into_output_stage,
+    ]
+    rules: list[Rewrite] = [
+        fold_constants,
+        drop_idle_views,
+        image_reduction_to_pool,
+        *(merging if fuse else []),
+        pack_weights,
+    ]
+    for rule in rules:
+        uses = Counter([*graph.outputs.values(), *(x for tensor in graph.live() for x in tensor.inputs)])
+        graph = graph.rewritten(partial(rule, uses))
+    return graph
+
+
+def with_settings(graph: Graph, settings: Mapping[str, Settings]) -> Graph:
+    def steer(new: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+        if old.name not in settings:
+            return None
+        component, given = old.component, settings[old.name]
+        if not isinstance(component, WEIGHTED):
+            raise Error(f"settings: {old.name!r} is not a convolution or a GEMM, so it takes no settings")
+        require(
+            isinstance(given, DepthwiseConv2dSettings) == isinstance(component, DepthwiseConv2d),
+            f"settings: {component.kind} {old.name!r} cannot take {type(given).__name__}",
+        )
+        return new.apply(replace(component, settings=given), *inputs, name=old.name)  # type: ignore[arg-type]
+
+    return graph.rewritten(steer) if settings else graph
+
+
+def _supersede(graph: Graph, tensor: Tensor, component: Component, *inputs: Tensor) -> Tensor:
+    """A new tensor under the name of one that nothing needs any more."""
+    del graph.tensors[tensor.name]
+    return graph.apply(component, *inputs, name=tensor.name)
+
+
+def fold_constants(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """f(constants) -> constant. An empty tensor is a constant too."""
+    if old.component is None:
+        return None
+    known = all(x.value is not None or not x.type.size for x in inputs)
+    if old.type.size and not known:
+        if isinstance(old.component, views.Concat):
+            return graph.adopt(old, [x for x in inputs if x.type.size])
+        if isinstance(old.component, Gemm) and not inputs[0].type.size:
+            return graph.broadcast(inputs[2], old.type.shape, name=graph.free_name(old.name))
+        return None
+    if isinstance(old.component, views.Broadcast) and old.type.size > LARGEST_FOLDED_BROADCAST:
+        return None
+    arrays = [
+        np.empty(0)
+        if x.value is None and x.type.size
+        else np.empty(x.type.shape, x.dtype)
+        if x.value is None
+        else x.value
+        for x in inputs
+    ]
+    value = reference.evaluate(old.component, old.input_types, arrays)
+    return graph.constant(value, quant=old.quant, name=graph.free_name(old.name))
+
+
+def drop_idle_views(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """transpose(transpose(x)) and reshape(reshape(x)) -> one view; a view that changes nothing -> x."""
+    component = old.component
+    if not isinstance(component, views.Reshape | views.Transpose | views.Pad | views.Broadcast | views.Concat):
+        return None
+    x = inputs[0]
+    if isinstance(component, views.Transpose):
+        axes = component.axes
+        if isinstance(x.component, views.Transpose):
+            axes, x = tuple(x.component.axes[axis] for axis in axes), x.inputs[0]
+        return x if list(axes) == sorted(axes) else graph.transpose(x, axes, name=graph.free_name(old.name))
+    if isinstance(component, views.Reshape) and isinstance(x.component, views.Reshape):
+        x = x.inputs[0]
+        return x if x.type == old.type else graph.reshape(x, old.type.shape, name=graph.free_name(old.name))
+    return x if x.type == old.type else None
+
+
+def image_reduction_to_pool(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """mean(x, axes=(1, 2)) -> a pool as large as the image, which can fuse with x's producer."""
+    component = old.component
+    if not isinstance(component, Reduce) or component.axes != (1, 2) or old.type.rank != 4:
+        return None
+    (x,) = inputs
+    pool = Pool({"mean": "average"}.get(component.function, component.function), x.type.shape[1:3], Window())
+    if not (is_float(x.dtype) or x.quant) or pool.validate(x.type):
+        return None
+    return graph.apply(pool, x, name=graph.free_name(old.name))
+
+
+def pad_into_window(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """conv(pad(x)) -> conv(x) with more padding."""
+    component = old.component
+    if not isinstance(component, Conv2d | DepthwiseConv2d) or not isinstance(pad := inputs[0].component, views.Pad):
+        return None
+    batch, (top, bottom), (left, right), channels = pad.widths
+    if any(batch + channels) or pad.value != inputs[0].type.zero_point:
+        return None
+    rows, columns = component.slides(*old.input_types)
+    padding = (rows.before + top, rows.after + bottom, columns.before + left, columns.after + right)
+    ceil_mode = component.window.ceil_mode and component.window.padding != "same"
+    conv = replace(component, window=replace(component.window, padding=padding, ceil_mode=ceil_mode))
+    return graph.apply(conv, inputs[0].inputs[0], *inputs[1:], name=graph.free_name(old.name))
+
+
+def map_before_reshape(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """f(reshape(x)) -> reshape(f(x)), so that f joins x's producer."""
+    component = old.component
+    if not isinstance(component, Activation | Clamp | Cast | Lookup | Quantize | Dequantize | Requantize):
+        return None
+    x = inputs[0]
+    if len(inputs) > 1 or not isinstance(x.component, views.Reshape) or uses[old.inputs[0]] > 1:
+        return None
+    per_channel = any(t.quant and t.quant.channels > 1 for t in (x, old))
+    if per_channel or (isinstance(component, Requantize) and component.stage.channels > 1) or not x.inputs[0].component:
+        return None
+    return _supersede(graph, x, x.component, graph.adopt(old, x.inputs))
+
+
+def scale_into_weights(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """conv(x, w, b) * s + t -> conv(x, w * s, b * s + t), for constants on the channel axis: batch normalisation."""
+    component = old.component
+    if (
+        not isinstance(component, Arithmetic)
+        or component.operator not in ("add", "sub", "mul")
+        or old.dtype != "float32"
+    ):
+        return None
+    side = int(inputs[0].value is not None and component.operator != "sub")
+    conv, operand = inputs[side], inputs[1 - side].value
+    if not isinstance(conv.component, WEIGHTED) or uses[old.inputs[side]] > 1 or operand is None:
+        return None
+    x, *parameters = conv.inputs
+    arrays = [p.value.astype(np.float64) for p in parameters if p.value is not None]
+    if len(arrays) < len(parameters) or conv.type != old.type or operand.size != (operand.shape or (1,))[-1]:
+        return None
+    channel = np.broadcast_to(operand.ravel().astype(np.float64), old.type.shape[-1:])
+    weights, bias = arrays[0], arrays[1] if len(arrays) > 1 else np.zeros(channel.shape)
+    with np.errstate(all="ignore"):
+        if component.operator == "mul":
+            weights = weights * (channel[:, None, None, None] if isinstance(conv.component, Conv2d) else channel)
+        bias = {"add": bias + channel, "sub": bias - channel, "mul": bias * channel}[component.operator]
+        weights, bias = weights.astype(np.float32), bias.astype(np.float32)
+    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+        return None
+    return _supersede(graph, conv, conv.component, x, graph.constant(weights), graph.constant(bias))
+
+
+def bias_into_sums(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """output_stage(conv(x, w), bias) -> output_stage(conv(x, w, bias)), where the sums start from the bias."""
+    if not isinstance(old.component, Requantize) or len(inputs) != 2 or uses[old.inputs[0]] > 1:
+        return None
+    sums, bias = inputs
+    if not isinstance(sums.component, WEIGHTED) or len(sums.inputs) != 2 or sums.inputs[0].dtype not in BYTES:
+        return None
+    return graph.adopt(old, [_supersede(graph, sums, sums.component, *sums.inputs, bias)])
+
+
+def clamp_into_output_stage(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """clamp(output_stage(x)) -> output_stage(x) with narrower bounds."""
+    if not isinstance(old.component, Clamp) or uses[old.inputs[0]] > 1:
+        return None
+    (x,) = inputs
+    if not isinstance(x.component, Requantize):
+        return None
+    low, high = (int(np.clip(bound, *old.component.bounds(x.dtype))) for bound in x.component.stage.bounds)
+    if low == high == 0:  # which an output stage reads as no bounds
+        return None
+    return _supersede(graph, x, replace(x.component, stage=replace(x.component.stage, min=low, max=high)), *x.inputs)
+
+
+def pack_weights(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """Weights that arrive at run time are copied so that output channels lie side by side, as a kernel loads them."""
+    if not isinstance(old.component, Contraction) or (weights := inputs[1]).value is not None:
+        return None
+    if isinstance(old.component, Conv2d):
+        packed = graph.apply(Copy(), graph.transpose(_with_axis(graph, weights), (1, 2, 3, 0)))
+        return graph.adopt(old, [inputs[0], graph.transpose(packed, (3, 0, 1, 2)), *inputs[2:]])
+    transposed = isinstance(weights.component, views.Transpose) and weights.component.axes[-1] != weights.type.rank - 1
+    if transposed:
+        return graph.adopt(old, [inputs[0], graph.apply(Copy(), weights), *inputs[2:]])
+    return None
+
+
+def _with_axis(graph: Graph, weights: Tensor) -> Tensor:
+    return graph.reinterpret(weights, weights.quant.along(0)) if weights.quant else weights
