@@ -94,13 +94,13 @@ def folder() -> Path:
         status = path.stat()
         if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and os.access(path, os.W_OK):
             return path
-    return _temporary_folder()
+    return temporary_folder()
 
 
 @functools.cache
-def _temporary_folder() -> Path:
+def temporary_folder() -> Path:
     path, owner = Path(tempfile.mkdtemp(prefix="dynfuse-cache-")), os.getpid()
-    weakref.finalize(_temporary_folder, lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    weakref.finalize(temporary_folder, lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
     return path
 
 

@@ -1,0 +1,241 @@
+"""Runs a program through OpenCL. At batch 1 the launches are the cost, so everything else is done beforehand."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from dynfuse.backends import sources
+from dynfuse.backends.base import Executable, WorkGroupTooLarge
+from dynfuse.backends.opencl_device import chosen_device, require_same_process
+from dynfuse.ir.errors import Error, require
+from dynfuse.ir.program import ALIGNMENT, Image, Kernel, Port, Program
+from dynfuse.ir.types import Array, ceil_div, item_size, round_up
+
+chosen_device()  # first, because it readies the environment for pyopencl and explains what is missing
+
+import pyopencl as cl  # noqa: E402
+import pyopencl.array  # noqa: E402
+
+# pyopencl's own call makes an event for each launch, which costs the driver over a microsecond. This is the same
+# function of the same loader, found through the module that is linked to it.
+_enqueue_kernel = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+
+_READ_WRITE = cl.mem_flags.READ_WRITE
+
+
+class _Launch:
+    """A kernel with its arguments bound, and the copies that keep its images in step with their buffers."""
+
+    def __init__(self, kernel: Kernel, built: cl.Program, queue: cl.CommandQueue, weights: Array) -> None:
+        self.kernel = kernel
+        self.handle = cl.Kernel(built, kernel.symbol)
+        limit = self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
+        if limit < kernel.local_size:
+            problem = WorkGroupTooLarge(f"{kernel.name!r} has groups of {kernel.local_size}, but only {limit} can run")
+            problem.limit = limit
+            raise problem
+        self.sizes = (round_up(kernel.global_size, kernel.local_size),), (kernel.local_size,)
+        global_size, local_size = ((c_size_t * 1)(*size) for size in self.sizes)
+        handles = c_void_p(queue.int_ptr), c_void_p(self.handle.int_ptr)
+        self.enqueue = functools.partial(_enqueue_kernel, *handles, 1, None, global_size, local_size, 0, None, None)
+
+        own = weights[kernel.weights_offset :][: kernel.weights_bytes]
+        self.buffers: list[Any] = [None] * len(kernel.arguments)
+        self.weights = _constant(queue.context, own if own.size else np.zeros(ALIGNMENT, np.uint8))
+        self.images = [_image(queue.context, image, own) for image in kernel.images]
+        for number, value in enumerate([self.weights, *self.images], len(kernel.arguments)):
+            self.handle.set_arg(number, value)
+        self.mirrors = [
+            (x, image) for x, image in zip(kernel.images, self.images, strict=True) if x.argument is not None
+        ]
+
+    def bind(self, number: int, buffer: Any) -> None:
+        self.handle.set_arg(number, buffer)
+        self.buffers[number] = buffer
+
+    def copy_images(self, queue: cl.CommandQueue, written: bool) -> list[cl.Event]:
+        events = []
+        for spec, image in self.mirrors:
+            if spec.written == written and spec.argument is not None:
+                buffer = self.buffers[spec.argument]
+                to, source = (buffer, image) if written else (image, buffer)
+                region = (spec.width, spec.height)
+                events.append(cl.enqueue_copy(queue, to, source, offset=0, origin=(0, 0), region=region))
+        return events
+
+
+def _constant(context: cl.Context, data: Array) -> cl.Buffer:
+    return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+
+
+def _image(context: cl.Context, image: Image, weights: Array) -> cl.Image:
+    channel = cl.channel_type.HALF_FLOAT if image.dtype == "float16" else cl.channel_type.FLOAT
+    layout, shape = cl.ImageFormat(cl.channel_order.RGBA, channel), (image.width, image.height)
+    flags = cl.mem_flags.WRITE_ONLY if image.written else cl.mem_flags.READ_ONLY
+    if image.argument is not None:
+        return cl.create_image(context, flags, layout, shape)
+    texels = weights[image.weights_offset :][: image.width * image.height * 4 * item_size(image.dtype)]
+    return cl.create_image(context, flags | cl.mem_flags.COPY_HOST_PTR, layout, shape, hostbuf=texels)
+
+
+def _reporting_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def reporting(*arguments: Any) -> Any:
+        require_same_process()
+        try:
+            return method(*arguments)
+        except cl.Error as error:
+            raise Error(f"OpenCL failed on {chosen_device().machine.name}: {error}") from error
+
+    return reporting
+
+
+class OpenCLExecutable(Executable):
+    """Calls take turns at enqueueing, and the in-order queue then keeps their use of the one arena apart."""
+
+    @_reporting_errors
+    def __init__(self, program: Program) -> None:
+        self._device = device = chosen_device()
+        self._program, self._queue, self._lock = program, device.queue, threading.Lock()
+        missing = ", ".join(sorted(program.required_features - device.machine.features))
+        require(
+            not missing, f"{program.machine.name!r} needs {missing}, which {device.machine.name} lacks; use 'opencl'"
+        )
+        built = {
+            options: device.build(sources.joined(x for x in program.kernels if x.options == options), options)
+            for options in dict.fromkeys(kernel.options for kernel in program.kernels)
+        }
+        weights = program.weights.reshape(-1).view(np.uint8)
+        self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.kernels]
+        self._ports = (*program.inputs, *program.outputs)
+        self._output_types = [(port.type.shape, np.dtype(port.dtype)) for port in program.outputs]
+        self._staging: dict[int, cl.Buffer] = {}
+        self._bound: list[Any] = [None] * len(self._ports)
+        self._users: list[list[tuple[_Launch, int]]] = [[] for _ in self._ports]
+
+        # Sub-buffers must start at the device's alignment. If that is coarser than the plan's, stretch the plan.
+        stretch = ceil_div(device.device.mem_base_addr_align // 8, ALIGNMENT)
+        self._arena = cl.Buffer(device.context, _READ_WRITE, max(1, program.arena_bytes * stretch))
+        region = functools.cache(self._arena.get_sub_region)
+        for launch in self._launches:
+            for number, argument in enumerate(launch.kernel.arguments):
+                if argument.space == "arena":
+                    launch.bind(number, region(argument.place * stretch, argument.nbytes))
+                else:
+                    self._users[sources.port_number(program, argument)].append((launch, number))
+
+    @_reporting_errors
+    def run(self, ports: Sequence[Array]) -> None:
+        with self._lock:
+            uploads = self._stage(ports)
+            self._launch_all()
+            outputs = list(enumerate(ports))[len(self._program.inputs) :]
+            copies = [cl.enqueue_copy(self._queue, x, self._bound[n], is_blocking=False) for n, x in outputs if x.size]
+        for event in (*reversed(copies), *uploads):
+            event.wait()
+
+    @_reporting_errors
+    def run_on_device(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """Enqueue an inference, and return its outputs as pyopencl arrays without waiting. None asks for a new one."""
+        queue, first_output = self._queue, len(inputs)
+        arrays = [*inputs, *outputs]
+        for number, array in enumerate(arrays):
+            if array is None:
+                arrays[number] = cl.array.Array(
+                    queue, *self._output_types[number - first_output], allocator=self._device.pool
+                )
+            elif not isinstance(array, np.ndarray):
+                self._admit(array, self._ports[number], arrays[:number] if number >= first_output else ())
+        for flag in arrays[len(arrays) - len(self._program.checks) :]:
+            cl.enqueue_copy(queue, flag.base_data, np.zeros(1, np.int32))
+        with self._lock:
+            staged_outputs = []
+            for number, array in enumerate(arrays):
+                if not array.size:
+                    continue
+                if isinstance(array, np.ndarray):
+                    cl.enqueue_copy(queue, self._staged(number), array)
+                elif not array.offset:
+                    self._bind(number, array.base_data)
+                elif number < first_output:  # a kernel's pointer cannot start just anywhere in a buffer
+                    staging = self._staged(number)
+                    cl.enqueue_copy(queue, staging, array.base_data, src_offset=array.offset, byte_count=array.nbytes)
+                else:
+                    staged_outputs.append((array, self._staged(number)))
+            self._launch_all()
+            for array, staging in staged_outputs:
+                cl.enqueue_copy(queue, array.base_data, staging, dst_offset=array.offset, byte_count=array.nbytes)
+        return arrays[first_output:]
+
+    @_reporting_errors
+    def time_kernels(self, ports: Sequence[Array], repeats: int) -> Array:
+        queue = cl.CommandQueue(self._device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        seconds = np.zeros((repeats, len(self._launches)))
+        with self._lock:
+            self._stage(ports)
+            self._queue.finish()
+            for row in seconds:
+                events = [
+                    [
+                        *launch.copy_images(queue, written=False),
+                        cl.enqueue_nd_range_kernel(queue, launch.handle, *launch.sizes),
+                        *launch.copy_images(queue, written=True),
+                    ]
+                    for launch in self._launches
+                ]
+                queue.finish()
+                row[:] = [1e-9 * sum(event.profile.end - event.profile.start for event in own) for own in events]
+        return seconds
+
+    def _admit(self, array: Any, port: Port, others: Sequence[Any]) -> None:
+        """Refuse an array that kernels cannot use, or that overlaps `others`."""
+        if array.queue is not self._queue:
+            if array.context != self._device.context:
+                raise Error(f"the array for {port.name!r} belongs to another OpenCL context; make it on model.queue")
+            if array.queue != self._queue:
+                raise Error(
+                    f"the array for {port.name!r} is on another queue; finish that, then .with_queue(model.queue)"
+                )
+        if not (array.flags.c_contiguous and array.dtype.isnative):
+            raise Error(f"the pyopencl array for {port.name!r} must be dense, in C order")
+        for other in others:
+            if array.size and getattr(other, "base_data", None) is array.base_data:
+                apart = other.offset + other.nbytes <= array.offset or array.offset + array.nbytes <= other.offset
+                require(apart, f"out= for {port.name!r} overlaps an input or another output; give it its own memory")
+
+    def _stage(self, ports: Sequence[Array]) -> list[cl.Event]:
+        """Bind our own buffers, and start to fill those of the inputs and the checks."""
+        outputs = range(len(self._program.inputs), len(ports) - len(self._program.checks))
+        buffers = {number: self._staged(number) for number, array in enumerate(ports) if array.size}
+        return [
+            cl.enqueue_copy(self._queue, buffer, ports[number], is_blocking=False)
+            for number, buffer in buffers.items()
+            if number not in outputs
+        ]
+
+    def _staged(self, number: int) -> cl.Buffer:
+        if number not in self._staging:
+            self._staging[number] = cl.Buffer(self._device.context, _READ_WRITE, self._ports[number].type.nbytes)
+        self._bind(number, self._staging[number])
+        return self._staging[number]
+
+    def _bind(self, number: int, buffer: Any) -> None:
+        if self._bound[number] is not buffer:
+            self._bound[number] = None  # in case of an interruption
+            for launch, position in self._users[number]:
+                launch.bind(position, buffer)
+            self._bound[number] = buffer
+
+    def _launch_all(self) -> None:
+        for launch in self._launches:
+            if launch.mirrors:
+                launch.copy_images(self._queue, written=False)
+            if status := launch.enqueue():
+                raise Error(f"OpenCL cannot launch {launch.kernel.name!r}: {cl.status_code.to_string(status, '%d')}")
+            if launch.mirrors:
+                launch.copy_images(self._queue, written=True)

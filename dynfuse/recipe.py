@@ -1,0 +1,97 @@
+"""From a graph, a target and options to a `Program`, through the cache."""
+
+import copy
+import functools
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+import dynfuse.ir
+from dynfuse.backends import cache, host
+from dynfuse.ir.errors import Error, require
+from dynfuse.ir.graph import Graph
+from dynfuse.ir.machine import Gpu, Machine
+from dynfuse.ir.options import Options
+from dynfuse.ir.program import Program
+from dynfuse.ir.types import Shape
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the user asked for. It says nothing of this computer, so it can be sent to another."""
+
+    graph: Graph
+    target: str
+    options: Options
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.graph, Graph):
+            raise Error(f"expected a Graph, not {type(self.graph).__name__}; df.load(path) makes one from a file")
+        require(isinstance(self.target, str), f"target must be a name such as 'cpu' or 'opencl', not {self.target!r}")
+
+    @property
+    def fingerprint(self) -> object:
+        """Identifies a graph that is just as it was loaded, without building it. Others have None."""
+        return getattr(self.graph, "fingerprint", None)
+
+    def detached(self) -> Self:
+        """Unaffected by what is added to the graph later."""
+        return replace(self, graph=copy.copy(self.graph))
+
+    def machine(self) -> Machine:
+        """Needs no device."""
+        from dynfuse.codegen.targets import named
+
+        return host.cpu() if self.target == "cpu" else named(self.target)
+
+    def present_machine(self) -> Machine:
+        """Fitted to the OpenCL device, if the target is one."""
+        machine = self.machine()
+        if not isinstance(machine, Gpu):
+            return machine
+        from dynfuse.backends.opencl_device import chosen_device
+
+        device = chosen_device()
+        return device.machine if self.target == "opencl" else device.limited(machine)
+
+    def program(self, machine: Machine, shapes: Mapping[str, Shape] | None = None) -> Program | None:
+        """None if the graph is dynamic and there are no `shapes`."""
+        name = None
+        if self.fingerprint is not None:
+            identity = (self.fingerprint, shapes, self.options, _described(machine), np.__version__)
+            name = cache.key("program", generator_version(), repr(identity))
+            if saved := cache.load(name):
+                known: Program = pickle.loads(saved)
+                return known
+        if shapes is None and not self.graph.is_static:
+            return None
+        from dynfuse.pipeline import build_program  # slow to import, and a warm start has no need of it
+
+        program = build_program(self.graph if shapes is None else self.graph.specialised(shapes), machine, self.options)
+        if name:
+            cache.store(name, pickle.dumps(program, pickle.HIGHEST_PROTOCOL))
+        return program
+
+
+def _described(machine: Machine) -> list[object]:
+    """The same in every process, which a set's repr is not."""
+    values = (getattr(machine, field.name) for field in fields(machine))
+    return [sorted(value) if isinstance(value, frozenset) else value for value in values]
+
+
+@functools.cache
+def generator_version() -> str:
+    """A hash of every source file that can change a `Program`."""
+    package, beside = Path(__file__).parent, Path(dynfuse.ir.__file__).parent.parent
+    contents: list[bytes] = []
+    # In a checkout the layers lie beside this package. Once it is installed, they are inside it.
+    for root in [package] if package == beside else [package, *(beside / x for x in ("ir", "fusion", "codegen"))]:
+        for folder, folders, files in os.walk(root):
+            folders[:] = sorted(set(folders) - {"__pycache__"})
+            contents += [Path(folder, file).read_bytes() for file in sorted(files) if not file.startswith(".")]
+    return cache.key("generator", *contents)

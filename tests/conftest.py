@@ -1,0 +1,113 @@
+"""What tests need from the machine, and the fixtures that they share.
+
+`@pytest.mark.needs("qemu", "clang")` skips a test, with the reason, where one of those is missing. A need is "shared",
+"qemu", "opencl", "gpu", "cpu:FEATURE", "module:NAME" or a program's name. With CI=true a skip is a failure, unless it
+is for hardware: a GPU, or an instruction set that this processor lacks.
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import dynfuse as df
+from dynfuse.backends import compiler, emulated, host
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+HARDWARE = "this hardware lacks"
+
+TARGET_NEEDS = {
+    "cpu": (),
+    "avx2": ("cpu:avx2", "cpu:fma"),
+    "c": (),
+    "neon": ("qemu",),
+    "neon:cortex-a76": ("qemu",),
+    "opencl": ("opencl",),
+}
+
+
+@functools.cache
+def lacking(need):
+    """Why a need is not met here, or None if it is."""
+    kind, _, name = need.partition(":")
+    if kind == "shared":
+        return None if (SHARED / "models").is_dir() else "there is no ../shared folder of models and photos"
+    if kind == "cpu":
+        return None if name in host.cpu().features else f"{HARDWARE} {name}"
+    if kind == "module":
+        return None if importlib.util.find_spec(name) else f"the Python package {name} is not installed"
+    try:
+        if kind == "qemu":
+            if host.cpu().architecture == "aarch64":
+                return None
+            compiler.for_aarch64()
+            return None if emulated.emulator() else "qemu-aarch64 is not installed"
+        if kind in ("opencl", "gpu"):
+            from dynfuse.backends.opencl_device import chosen_device
+
+            return None if chosen_device().is_gpu or kind == "opencl" else f"{HARDWARE} a GPU"
+    except df.Error as problem:
+        return str(problem)
+    return None if shutil.which(need) else f"{need} is not installed"
+
+
+def skip_unless(*needs):
+    for need in needs:
+        if reason := lacking(need):
+            pytest.skip(reason)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*needs): skip where one of these is missing; see tests/conftest.py")
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment, and so share the folder
+        folder = tempfile.mkdtemp(prefix="dynfuse-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        os.environ["DYNFUSE_CACHE_DIR"] = folder
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        skip_unless(*marker.args)
+
+
+def fail_a_skip_in_ci(report):
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if HARDWARE not in reason:
+            report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need("qemu")`: the marker's check, from inside a test."""
+    return skip_unless
+
+
+@pytest.fixture(scope="session", params=TARGET_NEEDS)
+def target(request):
+    """Every kind of target. Choose others with `@pytest.mark.parametrize("target", [...], indirect=True)`."""
+    name = request.param
+    others = {"avx512": ("cpu:avx512bw", "cpu:avx512_vnni")}
+    skip_unless(*(TARGET_NEEDS | others)[name.partition(":")[0]])
+    return name
+
+
+@pytest.fixture(scope="session")
+def shared():
+    skip_unless("shared")
+    return SHARED
