@@ -85,6 +85,12 @@ NEAREST_RULES = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 FRACTION_BITS = 10  # of TFLite's int8 bilinear coordinates
 
 
+def nearest_indices(positions: Array, rule: str) -> Array:
+    shifted = positions.round(9)  # so that exact ties stay ties
+    shifted += {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rule, 0)
+    return np.asarray(np.ceil(shifted) if rule in ("ceil", "round_prefer_floor") else np.floor(shifted), np.int32)
+
+
 @dataclass(frozen=True)
 class Resize(Stencil):
     """Nearest or bilinear. `scales`, if given, replace size / input size in the coordinates, as in ONNX."""
@@ -120,22 +126,20 @@ class Resize(Stencil):
             first = np.clip(position >> FRACTION_BITS, 0, last)
             return first, np.clip(-(-position >> FRACTION_BITS), 0, last), position - (first << FRACTION_BITS)
         if self.mode == "nearest":
-            position = self._positions(length, axis, np.float64).round(9)  # so that exact ties stay ties
-            shifted = position + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.nearest, 0)
-            rounded = np.ceil(shifted) if self.nearest in ("ceil", "round_prefer_floor") else np.floor(shifted)
-            first = np.clip(rounded, 0, last).astype(np.int32)
+            first = np.clip(nearest_indices(self.positions(length, axis, np.float64), self.nearest), 0, last)
             return first, first, np.zeros(first.shape, np.float32)
         # uint8 follows TFLite to the bit: float32 coordinates that are not clipped.
         exact = x.dtype != "uint8"
         position = (
-            np.clip(self._positions(length, axis, np.float64), 0, last)
+            np.clip(self.positions(length, axis, np.float64), 0, last)
             if exact
-            else self._positions(length, axis, np.float32)
+            else self.positions(length, axis, np.float32)
         )
         first, second = (np.clip(rounded(position), 0, last).astype(np.int32) for rounded in (np.floor, np.ceil))
         return first, second, (position - first.astype(position.dtype)).astype(np.float32)
 
-    def _positions(self, length: int, axis: int, real: type[np.floating]) -> Array:
+    def positions(self, length: int, axis: int, real: type[np.floating]) -> Array:
+        """Where each output row or column lies in the input."""
         size = self.size[axis]
         index = np.arange(size).astype(real)
         step = real(1 / self.scales[axis]) if self.scales else real(length) / real(size)
