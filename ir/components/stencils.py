@@ -145,7 +145,7 @@ class Resize(Stencil):
         step = real(1 / self.scales[axis]) if self.scales else real(length) / real(size)
         extent = length * self.scales[axis] if self.scales else size
         if self.coordinates == "align_corners":
-            return index * (real(length - 1) / real(extent - 1) if extent > 1 else real(0))
+            return index * (real(length - 1) / real(size - 1) if size > 1 else real(0))
         if self.coordinates == "asymmetric":
             return index * step
         if self.coordinates == "pytorch_half_pixel" and size == 1:
