@@ -1,0 +1,124 @@
+"""`OnnxFile`: a checked model, from which graphs are built for given shapes and outputs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+import onnx
+
+from dynfuse.importers.onnx import reading
+from dynfuse.importers.onnx.integers import in_integers
+from dynfuse.importers.onnx.operators import OPERATORS
+from dynfuse.importers.onnx.reading import Node
+from dynfuse.importers.onnx.translation import Translation
+from dynfuse.ir.dag import check_shapes
+from dynfuse.ir.errors import Error, require
+from dynfuse.ir.graph import Graph
+from dynfuse.ir.types import DTYPES, Array, Shape
+
+NODES_NAMED = 5  # for each unsupported operator
+
+
+class OnnxFile:
+    def __init__(self, data: bytes | onnx.ModelProto, folder: Path | None = None) -> None:
+        """`folder` is where external weight files are looked for."""
+        model = reading.parse(data)
+        graph, tensors = model.graph, reading.TensorReader(folder)
+        require(not graph.sparse_initializer, "sparse weights are not supported; store them dense")
+        self._opset = reading.opset_of(model)
+        self._weights = {reading.text(tensor.name): tensors.read(tensor) for tensor in graph.initializer}
+        self.inputs = [reading.port_of(value) for value in graph.input if value.name not in self._weights]
+        self.output_names = list(dict.fromkeys(reading.text(value.name) for value in graph.output))
+        self._declared_types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
+        names = [port.name for port in self.inputs]
+        require(all(names) and len(set(names)) == len(names), f"the inputs' names {names} must be distinct")
+        nodes = [
+            reading.read_node(node, self._opset, tensors, reading.operator_of(node) in OPERATORS) for node in graph.node
+        ]
+        self._nodes = reading.in_order(nodes, [*names, *self._weights])
+        self._defined = {*names, *self._weights, *(name for node in nodes for name in node.outputs)} - {""}
+        for name in self.output_names:
+            require(name in self._defined, f"nothing defines the output {name!r}")
+        self.external_files = list(tensors.files)
+        self.tensor_names = self._activations()
+
+    @property
+    def deciding_inputs(self) -> list[str]:
+        """The inputs whose values decide a shape, a bound or a quantisation."""
+        deciding: set[str] = set()
+        for node in reversed(self._needed(self.output_names)):
+            operator = OPERATORS[node.operator]
+            if operator.reads_values and deciding.intersection(filter(None, node.outputs)):
+                deciding.update(node.inputs)
+            deciding.update(name for position, name in enumerate(node.inputs) if position in operator.deciding)
+        return [port.name for port in self.inputs if port.name in deciding]
+
+    def check_supported(self, outputs: Sequence[str] | None = None) -> None:
+        """Raise one error that lists every unsupported operator that these outputs need."""
+        self._needed(self.output_names if outputs is None else outputs)
+
+    def build(
+        self,
+        shapes: Mapping[str, Shape],
+        outputs: Sequence[str] | None = None,
+        bound: Mapping[str, Array] | None = None,
+    ) -> Graph:
+        """`shapes` must fix every dynamic input. Inputs in `bound` become constants."""
+        outputs, bound = self.output_names if outputs is None else outputs, bound or {}
+        nodes = self._needed(outputs)
+        check_shapes({port.name: port.shape for port in self.inputs}, shapes)
+        translation = Translation(nodes, outputs, self._opset, {**self._weights, **bound}, self._defined)
+        for port in self.inputs:
+            shape = shapes.get(port.name, port.shape)
+            require(
+                not any(isinstance(size, str) for size in shape),
+                f"input {port.name!r} has the dynamic shape {shape}; give its sizes",
+            )
+            if port.name not in bound:
+                translation.add_input(port.name, shape, port.dtype)
+        graph = translation.run()
+        for name, tensor in graph.outputs.items():
+            if self._declared_types.get(name):
+                dtype = reading.dtype_of(self._declared_types[name]).name
+                require(dtype in DTYPES, f"output {name!r} is {dtype}, which is not one of {', '.join(DTYPES)}")
+                require(dtype == tensor.dtype, f"output {name!r} is declared {dtype}, but computed as {tensor.dtype}")
+        return in_integers(graph)
+
+    def _activations(self) -> list[str]:
+        """The tensors that depend on the inputs' values and that supported operators can give."""
+        varying, beyond = dict.fromkeys(port.name for port in self.inputs), set[str]()
+        for node in self._nodes:
+            operator = OPERATORS.get(node.operator)
+            if operator is None or beyond.intersection(node.inputs):
+                beyond.update(filter(None, node.outputs))
+            elif operator.reads_values and any(name in varying for name in node.inputs):
+                varying.update(dict.fromkeys(filter(None, node.outputs[: operator.outputs])))
+        return list(varying)[len(self.inputs) :]
+
+    def _needed(self, outputs: Sequence[str]) -> list[Node]:
+        require(outputs, "at least one output is needed")
+        for name in outputs:
+            if name not in self._defined:
+                similar = get_close_matches(str(name), self.tensor_names) or self.output_names
+                raise Error(f"there is no tensor {name!r}; there are, for example, {similar}")
+        wanted, nodes, unsupported = set(outputs), [], defaultdict[str, list[str]](list)
+        for node in reversed(self._nodes):
+            if wanted.intersection(node.outputs):
+                wanted.update(filter(None, node.inputs))
+                nodes.append(node)
+        nodes.reverse()
+        for node in nodes:
+            if node.operator not in OPERATORS:
+                unsupported[node.operator].append(node.name)
+            elif (count := OPERATORS[node.operator].outputs) and wanted.intersection(node.outputs[count:]):
+                unsupported[f"{node.operator} with more than {count} output"].append(node.name)
+        if unsupported:
+            lines = "".join(_listing(operator, names) for operator, names in unsupported.items())
+            raise Error(f"these ONNX operators are not supported:{lines}\nWith outputs=, the part before them can run.")
+        return nodes
+
+
+def _listing(operator: str, nodes: Sequence[str]) -> str:
+    names = ", ".join([*map(repr, nodes[:NODES_NAMED]), *["..."] * (len(nodes) > NODES_NAMED)])
+    return f"\n  {repr(operator)[1:-1]} ({len(nodes)} node{'s' * (len(nodes) > 1)}): {names}"

@@ -1,0 +1,60 @@
+"""Operators whose results are known while importing: constants, and exporters' arithmetic on shapes."""
+
+import math
+
+import numpy as np
+
+from dynfuse.importers.onnx.call import MAX_FOLDED, Call, operator
+from dynfuse.ir.errors import require
+from dynfuse.ir.types import Array, TensorType, broadcast_shapes
+
+LITERALS = {
+    "value": None,
+    "value_float": "float32",
+    "value_floats": "float32",
+    "value_int": "int64",
+    "value_ints": "int64",
+}
+
+
+@operator("Constant")
+def constant(call: Call) -> Array:
+    given = list(call.node.attributes)
+    require(len(given) == 1 and given[0] in LITERALS, f"it needs one of {', '.join(LITERALS)}, not {given}")
+    return np.asarray(call[given[0]], LITERALS[given[0]])
+
+
+@operator("Shape", reads_values=False)
+def shape(call: Call) -> Array:
+    return np.array(call.value(0).shape[call.get("start") : call.get("end")], np.int64)
+
+
+@operator("Size", reads_values=False)
+def size(call: Call) -> Array:
+    return np.array(math.prod(call.value(0).shape), np.int64)
+
+
+@operator("ConstantOfShape", deciding=(0,))
+def constant_of_shape(call: Call) -> Array:
+    value = call.get("value", np.zeros((), np.float32))
+    return np.broadcast_to(value.reshape(()), TensorType(tuple(call.integers(0) or ()), "float32").shape)
+
+
+@operator("Range", deciding=(0, 1, 2))
+def arange(call: Call) -> Array:
+    dtype = call.constant(0).dtype
+    require(all(call.constant(position).dtype.kind in "if" for position in range(3)), "it takes signed numbers")
+    start, limit, step = (call.number(position) for position in range(3))
+    require(
+        step and -math.inf < (limit - start) / step <= MAX_FOLDED,
+        f"{start} to {limit} in steps of {step} must be at most {MAX_FOLDED} numbers",
+    )
+    return np.asarray(start + np.arange(max(math.ceil((limit - start) / step), 0)) * step, dtype)
+
+
+@operator("Mod", deciding=(0, 1))
+def mod(call: Call) -> Array:
+    a, b = call.constant(0), call.constant(1)
+    require(a.dtype == b.dtype and a.dtype.kind in "iuf", f"it takes numbers of one type, not {a.dtype} and {b.dtype}")
+    require(math.prod(broadcast_shapes(a.shape, b.shape)) <= MAX_FOLDED, f"it is past {MAX_FOLDED} elements")
+    return np.asarray(np.fmod(a, b) if call.get("fmod") else np.mod(a, b))
