@@ -15,10 +15,7 @@ from pathlib import Path
 
 from dynfuse.backends import cache, host, sources
 from dynfuse.ir.errors import Error
-from dynfuse.ir.program import Program
-
-# The numerics depend on these: no fused multiply-add unless it is written, and integers that wrap.
-FLAGS = ("-O2", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
+from dynfuse.ir.program import C_FLAGS, Program
 
 _LOG_CHARACTERS = 4000
 
@@ -92,14 +89,14 @@ def runtime_object(compiler: Compiler, name: str) -> bytes:
 
 
 def runtime_library(compiler: Compiler) -> bytes:
-    return _runtime(compiler, "dynfuse_runtime.c", "-shared", "-pthread")
+    return _runtime(compiler, "library.c", "-shared", "-pthread")
 
 
 def program_binary(
     compiler: Compiler, program: Program, link: Sequence[str], objects: Mapping[str, bytes] | None = None
 ) -> bytes:
     """The kernels and their launch table, linked with `objects`."""
-    flags = [*FLAGS, *compiler.spelt(program.flags), "-fPIC", "-fvisibility=hidden"]
+    flags = [*C_FLAGS, *compiler.spelt(program.flags), "-fPIC", "-fvisibility=hidden"]
     table, objects = sources.launch_table(program), objects or {}
 
     def build() -> bytes:
@@ -119,7 +116,7 @@ def _key(compiler: Compiler, kind: str, *parts: str | bytes) -> str:
 
 
 def _runtime(compiler: Compiler, *arguments: str) -> bytes:
-    arguments = (*FLAGS, "-fPIC", *arguments)
+    arguments = (*C_FLAGS, "-fPIC", *arguments)
     return cache.remember(_key(compiler, "runtime", *arguments), lambda: _build(compiler, {}, [], arguments))
 
 

@@ -9,13 +9,13 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from ctypes import c_int, c_int32, c_long, c_void_p
+from ctypes import c_int, c_int32, c_void_p
 
 import numpy as np
 
 from dynfuse.backends import cache, compiler, sources
 from dynfuse.backends.base import Executable
-from dynfuse.ir.errors import Error, require
+from dynfuse.ir.errors import Error
 from dynfuse.ir.program import Program
 from dynfuse.ir.types import Array, round_up
 
@@ -47,8 +47,6 @@ class _Context:
 
 class NativeExecutable(Executable):
     def __init__(self, program: Program, threads: int) -> None:
-        if "amx_tile" in program.required_features:
-            _request_amx()
         found = compiler.native()
         self._runtime = _runtime(found)
         library = _load(compiler.program_binary(found, program, ["-shared"]))
@@ -134,10 +132,3 @@ def _load(binary: bytes) -> ctypes.CDLL:
 def _release(runtime: ctypes.CDLL, pool: int | None, library: ctypes.CDLL) -> None:
     runtime.df_pool_free(c_void_p(pool))
     _ctypes.dlclose(library._handle)
-
-
-def _request_amx() -> None:
-    """Linux lets a process use tile registers only after it has asked."""
-    arch_prctl, request_permission, tile_data = c_long(158), c_long(0x1023), c_long(18)
-    refused = ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
-    require(not refused, "this system does not let the process use AMX; use target='avx512'")

@@ -107,8 +107,8 @@ class OpenCLExecutable(Executable):
             not missing, f"{program.machine.name!r} needs {missing}, which {device.machine.name} lacks; use 'opencl'"
         )
         built = {
-            options: device.build(sources.joined(x for x in program.kernels if x.options == options), options)
-            for options in dict.fromkeys(kernel.options for kernel in program.kernels)
+            options: device.build(sources.joined(kernels), options)
+            for options, kernels in sources.by_options(program.kernels).items()
         }
         weights = program.weights.reshape(-1).view(np.uint8)
         self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.kernels]

@@ -28,6 +28,14 @@ def joined(kernels: Iterable[Kernel]) -> str:
     return "\n".join((*prelude, *(f"\n{kernel.heading}\n{kernel.function}" for kernel in kernels), ""))
 
 
+def by_options(kernels: Iterable[Kernel]) -> dict[tuple[str, ...], list[Kernel]]:
+    """OpenCL kernels that can be built as one program."""
+    groups: dict[tuple[str, ...], list[Kernel]] = {}
+    for kernel in kernels:
+        groups.setdefault(kernel.options, []).append(kernel)
+    return groups
+
+
 def balanced(kernels: Sequence[Kernel], count: int) -> list[list[Kernel]]:
     """At most `count` groups that should take about as long as each other to compile."""
     groups: list[list[Kernel]] = [[] for _ in range(count)]

@@ -1,5 +1,6 @@
 """`Model`: a compiled graph."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -87,6 +88,12 @@ class Model:
         if not (isinstance(index, int) and -len(kernels) <= index < len(kernels)):
             raise Error(f"expected one of this model's {len(kernels)} kernels, or its number")
         runner.run_kernel(index % len(kernels), tensors, window)
+
+    def export(self, folder: str | os.PathLike[str], *, prefix: str = "model", embed_weights: bool = True) -> None:
+        """Write these kernels as a C project that needs no Python. Every symbol starts with `prefix`."""
+        from dynfuse.export import export
+
+        export(self.program, folder, prefix=prefix, embed_weights=embed_weights)
 
     @property
     def program(self) -> Program:

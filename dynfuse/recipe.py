@@ -41,7 +41,7 @@ class Recipe:
 
     def detached(self) -> Self:
         """Unaffected by what is added to the graph later."""
-        return replace(self, graph=copy.copy(self.graph))
+        return self if self.fingerprint is not None else replace(self, graph=copy.copy(self.graph))
 
     def machine(self) -> Machine:
         """Needs no device."""

@@ -1,11 +1,18 @@
 """`Program`: everything that a backend needs to run a graph, as plain data."""
 
-from dataclasses import dataclass
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
-from dynfuse.ir.machine import Machine
+from dynfuse.ir.errors import Error
+from dynfuse.ir.machine import Gpu, Machine
 from dynfuse.ir.types import Array, Quant, TensorType
 
 ALIGNMENT = 256  # of each tensor in the arena and each kernel's weights, in bytes
+
+# Every C kernel is built with these. The numerics need integers that wrap, and no multiply-add that is not written.
+C_FLAGS = ("-O2", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno")
 
 
 @dataclass(frozen=True)
@@ -119,3 +126,41 @@ class Program:
     def scratch_bytes(self) -> int:
         """For each thread."""
         return max((kernel.scratch_bytes for kernel in self.kernels), default=0)
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Dump each kernel's source and packed weights, and a program.json of arguments, options and work sizes."""
+        on_gpu = isinstance(self.machine, Gpu)
+        launch = (
+            ("global_size", "local_size", "options", "images")
+            if on_gpu
+            else ("window", "minimum_workload", "split_first", "scratch_bytes")
+        )
+        files, kernels = {}, []
+        for number, kernel in enumerate(self.kernels):
+            stem, described = f"{number:03}_{kernel.symbol}", asdict(kernel)
+            source, weights = stem + (".cl" if on_gpu else ".c"), f"{stem}.weights.bin"
+            files[source] = kernel.source.encode()
+            files[weights] = self.weights[kernel.weights_offset :][: kernel.weights_bytes].tobytes()
+            keys = ("name", "components", "symbol", "arguments", *launch)
+            kernels.append({key: described[key] for key in keys} | {"source": source, "weights": weights})
+        summary = {
+            "target": self.machine.name,
+            "required_features": sorted(self.required_features),
+            "flags": () if on_gpu else (*C_FLAGS, *self.flags),
+            "inputs": [asdict(port) for port in self.inputs],
+            "outputs": [asdict(port) for port in self.outputs],
+            "checks": self.checks,
+            "arena_bytes": self.arena_bytes,
+            "kernels": kernels,
+        }
+        files["program.json"] = json.dumps(summary, indent=2, default=int).encode()
+        write_files(Path(folder), files)
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    try:
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+    except OSError as error:
+        raise Error(f"cannot write to {folder}: {error.strerror}; name a folder that you may write to") from error

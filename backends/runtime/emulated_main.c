@@ -3,7 +3,7 @@
  *
  * Arguments: threads, repeats, kernel (-1 for all), that kernel's window (four numbers), then the size of the
  * weights and of each buffer. */
-#include "dynfuse_runtime.c"
+#include "dynfuse_runtime.h"
 
 #include <stdio.h>
 #include <sys/mman.h>

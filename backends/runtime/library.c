@@ -1,0 +1,2 @@
+/* The runtime as a shared library, which a Python process loads once for all its models. */
+#include "dynfuse_runtime.h"

@@ -1,0 +1,131 @@
+"""Writes a program as a C project: the kernels and the runtime that Python uses, behind one documented header."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import jinja2
+
+from dynfuse.backends import compiler, sources
+from dynfuse.export import features
+from dynfuse.ir.errors import require
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.program import ALIGNMENT, C_FLAGS, Kernel, Port, Program, write_files
+
+MARK = "Written by dynfuse."  # opens each text file, so that a later export knows what it may replace
+
+_PREFIX = re.compile(r"(?!(df|dynfuse)(_|$))[a-z]\w{0,63}", re.IGNORECASE | re.ASCII)
+_C_TYPES = {"float32": "float", "float16": "uint16_t"}
+
+
+def export(
+    program: Program, folder: str | os.PathLike[str], *, prefix: str = "model", embed_weights: bool = True
+) -> None:
+    """Every symbol starts with `prefix`. `embed_weights` is the build's default; weights.bin is written either way."""
+    require(
+        isinstance(prefix, str) and _PREFIX.fullmatch(prefix),
+        f"prefix {prefix!r} must be a C identifier such as 'face_detector', and not start with df_ or dynfuse_",
+    )
+    program = replace(program, kernels=tuple(_prefixed(kernel, prefix) for kernel in program.kernels))
+    texts = _project(program, prefix, embed_weights)
+    files = {name: f"{_comment(name)}\n{text}".encode() for name, text in texts.items()}
+    _replace_project(Path(folder), files | {"weights.bin": program.weights.tobytes()})
+
+
+def _prefixed(kernel: Kernel, prefix: str) -> Kernel:
+    symbol = f"{prefix}_{kernel.symbol}"
+    return replace(kernel, symbol=symbol, function=re.sub(rf"\b{kernel.symbol}(?=\s*\()", symbol, kernel.function))
+
+
+def _project(program: Program, prefix: str, embed_weights: bool) -> dict[str, str]:
+    runtime, visible = sources.runtime_files(), len(program.outputs) - len(program.checks)
+    facts = {
+        "program": program,
+        "prefix": prefix,
+        "PREFIX": prefix.upper(),
+        "embed_weights": embed_weights,
+        "alignment": ALIGNMENT,
+        "ports": [_port(x, "input", n) for n, x in enumerate(program.inputs)]
+        + [_port(x, "output", n) for n, x in enumerate(program.outputs[:visible])],
+        "flags": " ".join(C_FLAGS),
+        "opencl": isinstance(program.machine, Gpu),
+    }
+    templates = {f"{prefix}.h": "model.h", **{x: x for x in ("Makefile", "CMakeLists.txt", "run.c", "weights.c")}}
+    templates["dynfuse_embed.h"] = "dynfuse_embed.h"
+    if isinstance(program.machine, Gpu):
+        groups = sources.by_options(program.kernels)
+        kernels = {f"kernels/kernels{n}.cl": sources.joined(group) for n, group in enumerate(groups.values())}
+        copied = {}
+        templates |= {x: x for x in ("opencl.c", "dynfuse_opencl.h", "dynfuse_opencl_api.h")}
+        facts |= {"option_sets": list(groups), "port_number": lambda x: sources.port_number(program, x)}
+    else:
+        kernels = {f"kernels/{kernel.symbol}.c": f"{kernel.source}\n" for kernel in sources.distinct(program.kernels)}
+        copied = {name: text for name, text in runtime.items() if name.endswith(".h")}
+        templates |= {x: x for x in ("serial.c", "parallel.c", "dynfuse_model.h", "features.c")}
+        facts |= {
+            "table": sources.launch_table(program, "static"),
+            "workspace": sources.workspace_parts(program),
+            "architecture": program.machine.architecture,
+            "features": features.probes(program.required_features),
+            "zig_flags": compiler.zig_flags(program.flags),
+        }
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["c_string"] = c_string
+    rendered = {
+        name: environment.get_template(f"{template}.j2").render(facts, kernel_files=list(kernels))
+        for name, template in templates.items()
+    }
+    return rendered | copied | kernels
+
+
+def _port(port: Port, role: str, number: int) -> dict[str, object]:
+    element = _C_TYPES.get(port.dtype, f"{port.dtype}_t")
+    description = f"{c_string(port.name)}: {port.type}"
+    if port.quant and port.quant.channels == 1:
+        description += f", real = {port.quant.scale!r} * (stored - {port.quant.zero_point})"
+    return {
+        "variable": f"{role}{number}",
+        "type": f"const {element}" if role == "input" else element,
+        "is_input": role == "input",
+        "nbytes": port.type.nbytes,
+        "description": description,
+    }
+
+
+def c_string(text: str) -> str:
+    """A literal that is also safe inside a comment."""
+    data = text.encode(errors="backslashreplace")
+    return '"' + re.sub(rb'[^ -~]|["\\?*]', lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def _comment(name: str) -> str:
+    return f"/* {MARK} */" if name.endswith((".c", ".h", ".cl")) else f"# {MARK}"
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return MARK.encode() in file.readline(80)
+    except OSError:
+        return False
+
+
+def _replace_project(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name in files:
+        witness = folder / ("weights.c" if name == "weights.bin" else name)
+        require(
+            not os.path.exists(folder / name) or _is_ours(witness),
+            f"{folder / name} is not from an earlier export, and would be lost; export to another folder",
+        )
+    write_files(folder, dict(files))
+    for path in (folder / "kernels").glob("*"):
+        if f"kernels/{path.name}" not in files and _is_ours(path):
+            path.unlink()
