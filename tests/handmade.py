@@ -1,11 +1,17 @@
 """Programs written by hand, so that the backends are tested apart from the generator."""
 
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import numpy as np
 
 from dynfuse.backends import host
 from dynfuse.codegen.targets import named
 from dynfuse.ir.machine import Gpu
-from dynfuse.ir.program import Argument, Kernel, Port, Program, Report
+from dynfuse.ir.program import Argument, Image, Kernel, Port, Program, Report
 
 REPORT = Report((), (), 0, "float32", 0, 0, "")
 SHAPE = (12, 10)
@@ -85,3 +91,42 @@ def chained(x):
 
 def sample(seed=0, shape=SHAPE):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def checked(target):
+    """y = 2x, which fails if x[0] is negative."""
+    machine = machine_of(target)
+    arguments = (read("input"), written("output"), written("output", 1, 4))
+    statement = "y[i] = x[i] * w[0]; if (i == 0) z[0] = x[0] < 0"
+    return program(machine, [kernel(machine, "guarded", statement, arguments)], checks=('"x" is */ negative',))
+
+
+def with_images():
+    """y = x + 3, through an image for the input, one for the weights and one for the output."""
+    machine, width, height = machine_of("opencl"), 5, 6
+    images = (
+        Image(width, height, "float32", 0),
+        Image(4, 2, "float32", None, 128),
+        Image(width, height, "float32", 1, 0, True),
+    )
+    statement = (
+        f"int2 at = (int2)(i % {width}, i / {width}); if (i < {width * height}) "
+        "write_imagef(image2, at, read_imagef(image0, at) + read_imagef(image1, (int2)(3, 1)))"
+    )
+    arguments = (read("input"), written("output"))
+    return program(machine, [kernel(machine, "imaged", statement, arguments, weights_offset=256, images=images)])
+
+
+def script(code, timeout=120, python=(sys.executable,), **environment):
+    """Run code in a new process that has this module's names. A value of None unsets that variable."""
+    prologue = "import os, sys\nimport numpy as np\nimport dynfuse as df\nfrom handmade import *\n"
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
+    done = subprocess.run(
+        [*python, "-c", prologue + textwrap.dedent(code)],
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()

@@ -23,7 +23,8 @@ static void require(int condition, const char *action) {
 static char *guarded(size_t bytes) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), whole = (bytes + page - 1) / page * page;
     char *start = mmap(NULL, whole + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    require(start != MAP_FAILED && !mprotect(start + page, whole, PROT_READ | PROT_WRITE), "allocating");
+    require(start != MAP_FAILED, "allocating");
+    require(!whole || !mprotect(start + page, whole, PROT_READ | PROT_WRITE), "allocating");
     return start + page + whole - bytes;
 }
 
