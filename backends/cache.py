@@ -99,8 +99,18 @@ def folder() -> Path:
 
 @functools.cache
 def temporary_folder() -> Path:
-    path, owner = Path(tempfile.mkdtemp(prefix="dynfuse-cache-")), os.getpid()
-    weakref.finalize(temporary_folder, lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    return folder_for(temporary_folder)
+
+
+def folder_for(holder: object) -> Path:
+    """A private folder that goes when `holder` or this process does. A forked child leaves it alone."""
+    path, owner = Path(tempfile.mkdtemp(prefix="dynfuse-")), os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+
+    weakref.finalize(holder, remove)
     return path
 
 

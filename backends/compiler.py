@@ -107,8 +107,8 @@ def program_binary(
         linking = [*(f"{name}.o" for name in units), *objects, *link, "-lm"]
         return _build(compiler, {**files, **objects}, compiles, linking)
 
-    parts = (table, sources.joined(program.kernels), *flags, *link, *objects.values())
-    return cache.remember(_key(compiler, "binary", *parts), build)
+    name = _key(compiler, "binary", table, sources.joined(program.kernels), *flags, *link, *objects.values())
+    return cache.remember(name, build)
 
 
 def _key(compiler: Compiler, kind: str, *parts: str | bytes) -> str:

@@ -1,16 +1,13 @@
 """Runs an AArch64 program under qemu, to check its results on another kind of processor."""
 
 import io
-import os
 import shutil
 import subprocess
-import tempfile
-import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from dynfuse.backends import compiler
+from dynfuse.backends import cache, compiler
 from dynfuse.backends.base import Executable
 from dynfuse.ir.errors import Error
 from dynfuse.ir.program import Program
@@ -40,15 +37,12 @@ class EmulatedExecutable(Executable):
         main = {"main.o": compiler.runtime_object(found, "emulated_main.c")}
         binary = compiler.program_binary(found, program, ["-static", "-s", "-pthread"], main)
         try:
-            descriptor, path = tempfile.mkstemp(prefix="dynfuse-")
-            owner = os.getpid()
-            weakref.finalize(self, lambda: os.getpid() == owner and os.path.exists(path) and os.unlink(path))
-            with open(descriptor, "wb") as file:
-                file.write(binary)
-            os.chmod(path, 0o700)
+            path = cache.folder_for(self) / "program"
+            path.write_bytes(binary)
+            path.chmod(0o700)
         except OSError as error:
             raise Error(f"cannot save the program for qemu: {error}; set TMPDIR to a folder with space") from error
-        self._command = [qemu, "-cpu", emulated_core(program.required_features), path, str(threads)]
+        self._command = [qemu, "-cpu", emulated_core(program.required_features), str(path), str(threads)]
         self._program = program
 
     def run(self, ports: Sequence[Array]) -> None:

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_void_p
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ import pyopencl.array  # noqa: E402
 # function of the same loader, found through the module that is linked to it.
 _enqueue_kernel = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 _READ_WRITE = cl.mem_flags.READ_WRITE
 
 
@@ -48,7 +50,8 @@ class _Launch:
         self.buffers: list[Any] = [None] * len(kernel.arguments)
         self.weights = _constant(queue.context, own if own.size else np.zeros(ALIGNMENT, np.uint8))
         self.images = [_image(queue.context, image, own) for image in kernel.images]
-        for number, value in enumerate([self.weights, *self.images], len(kernel.arguments)):
+        constants: list[Any] = [self.weights, *self.images]
+        for number, value in enumerate(constants, len(kernel.arguments)):
             self.handle.set_arg(number, value)
         self.mirrors = [
             (x, image) for x, image in zip(kernel.images, self.images, strict=True) if x.argument is not None
@@ -64,8 +67,8 @@ class _Launch:
             if spec.written == written and spec.argument is not None:
                 buffer = self.buffers[spec.argument]
                 to, source = (buffer, image) if written else (image, buffer)
-                region = (spec.width, spec.height)
-                events.append(cl.enqueue_copy(queue, to, source, offset=0, origin=(0, 0), region=region))
+                whole: dict[str, Any] = {"offset": 0, "origin": (0, 0), "region": (spec.width, spec.height)}
+                events.append(cl.enqueue_copy(queue, to, source, **whole))
         return events
 
 
@@ -83,12 +86,12 @@ def _image(context: cl.Context, image: Image, weights: Array) -> cl.Image:
     return cl.create_image(context, flags | cl.mem_flags.COPY_HOST_PTR, layout, shape, hostbuf=texels)
 
 
-def _reporting_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+def _reporting_errors(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     @functools.wraps(method)
-    def reporting(*arguments: Any) -> Any:
+    def reporting(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
         require_same_process()
         try:
-            return method(*arguments)
+            return method(*arguments, **keywords)
         except cl.Error as error:
             raise Error(f"OpenCL failed on {chosen_device().machine.name}: {error}") from error
 
@@ -236,6 +239,6 @@ class OpenCLExecutable(Executable):
             if launch.mirrors:
                 launch.copy_images(self._queue, written=False)
             if status := launch.enqueue():
-                raise Error(f"OpenCL cannot launch {launch.kernel.name!r}: {cl.status_code.to_string(status, '%d')}")
+                raise Error(f"OpenCL cannot launch {launch.kernel.name!r}: error {status}")
             if launch.mirrors:
                 launch.copy_images(self._queue, written=True)

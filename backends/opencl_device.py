@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import platformdirs
 
@@ -58,11 +58,13 @@ class Device:
         """Drivers keep their own caches of binaries, and pyopencl's has no bound."""
         import pyopencl as cl
 
+        program = cl.Program(self.context, source)
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                return cl.Program(self.context, source).build([*self._options, *options], cache_dir=False)
+                program.build([*self._options, *options], cache_dir=cast("str", False))
         except cl.Error as error:
             raise Error(f"{self.machine.name} cannot build the kernels: {str(error)[:_LOG_CHARACTERS]}") from None
+        return program
 
 
 def described(device: "cl.Device") -> Gpu:

@@ -40,7 +40,7 @@ def generate(
 ) -> Program:
     """The program that `compile` would build, with no need of a compiler or a device."""
     recipe = Recipe(graph, target, _options(fuse, precision, settings, cut_after))
-    program = recipe.program(recipe.machine())
+    program = recipe.program(recipe.machine(), recipe.default_shapes)
     if program is None:
         dynamic = {name: x.shape for name, x in graph.inputs.items() if not x.type.is_static}
         raise Error(f"these inputs have dynamic dimensions: {dynamic}; fix them with shapes= or graph.specialised()")

@@ -121,6 +121,8 @@ class Model:
         return f"<Model ({ins}) -> ({outs}) on {self._machine.name}>"
 
     def _current(self) -> Runner:
+        if self._latest is None and isinstance(self._source, Recipe) and (shapes := self._source.default_shapes):
+            self._latest = self._for_shapes(tuple(shapes.items()))
         if self._latest is None:
             raise Error("this model has dynamic dimensions, so it has no kernels until it is called; or give shapes=")
         return self._latest

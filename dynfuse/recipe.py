@@ -39,9 +39,14 @@ class Recipe:
         """Identifies a graph that is just as it was loaded, without building it. Others have None."""
         return getattr(self.graph, "fingerprint", None)
 
+    @property
+    def default_shapes(self) -> Mapping[str, Shape] | None:
+        """The shapes that a dynamic graph's file suggests, for when its kernels are wanted before any call."""
+        return getattr(self.graph, "default_shapes", None)
+
     def detached(self) -> Self:
         """Unaffected by what is added to the graph later."""
-        return self if self.fingerprint is not None else replace(self, graph=copy.copy(self.graph))
+        return replace(self, graph=copy.copy(self.graph))
 
     def machine(self) -> Machine:
         """Needs no device."""
