@@ -1,0 +1,1 @@
+"""Model files to graphs. Each importer needs its format's own package, so none is imported here."""
