@@ -7,6 +7,7 @@ from dynfuse.ir.graph import Graph
 from dynfuse.ir.program import Program
 from dynfuse.ir.settings import DepthwiseConv2dSettings, DirectConv2dSettings, OutputStage
 from dynfuse.ir.types import Quant
+from dynfuse.load import load
 from dynfuse.model import Model
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "Tensor",
     "compile",
     "generate",
+    "load",
 ]

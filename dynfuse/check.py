@@ -1,0 +1,207 @@
+"""Compare every tensor of a compiled model with an oracle, and find the first that differs."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dynfuse.api import compile
+from dynfuse.ir import reference
+from dynfuse.ir.components.reductions import Softmax
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import Error, require
+from dynfuse.ir.graph import Graph
+from dynfuse.ir.types import BYTES, QUANTIZED, Array, is_float
+from dynfuse.load import load
+from dynfuse.model import Model
+
+Arrays = Mapping[str, Array]
+
+# Of a tensor's largest magnitude, for each precision.
+TOLERANCES = {None: 1e-4, "f16": 3e-2, "bf16": 2e-1}
+# Once two 8-bit networks have rounded one value differently, they drift this many steps apart.
+DRIFT_STEPS = 8
+DRIFTING_SHARE = 0.02  # of plain integers, such as an argmax's, that may then differ
+
+
+@dataclass(frozen=True)
+class Difference:
+    tensor: str
+    kind: str  # of the component that makes it
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    count: int
+    size: int
+    only_fused: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    compared: int
+    difference: Difference | None
+
+
+def run_litert(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
+    """With its reference kernels: its default ones round differently."""
+    try:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    except ModuleNotFoundError:
+        raise Error("comparing with LiteRT needs it installed; run: pip install ai-edge-litert") from None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            interpreter = Interpreter(
+                model_content=path.read_bytes(),
+                experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+                experimental_preserve_all_tensors=True,
+            )
+        ports = list(zip(interpreter.get_input_details(), inputs.values(), strict=True))
+        for port, array in ports:
+            interpreter.resize_tensor_input(port["index"], array.shape)
+        interpreter.allocate_tensors()
+        for port, array in ports:
+            interpreter.set_tensor(port["index"], array.view(port["dtype"]))
+        interpreter.invoke()
+        # Where a name is repeated it belongs to an output, or else to the first tensor that has it.
+        details = [*reversed(interpreter.get_tensor_details()), *interpreter.get_output_details()]
+        indices = {x["name"]: x["index"] for x in details}
+        return {name: interpreter.get_tensor(indices[name]) for name in names if name in indices}
+    except (RuntimeError, ValueError) as problem:
+        raise Error(f"LiteRT cannot run {path}: {problem}") from None
+
+
+def run_onnxruntime(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
+    """With its optimiser off, so that each node runs as the file states it."""
+    try:
+        import onnx
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise Error("comparing with ONNX Runtime needs it installed; run: pip install onnxruntime") from None
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+    try:
+        model = onnx.load(path, "protobuf")
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return dict(zip(names, session.run(list(names), dict(inputs)), strict=True))
+    except Exception as problem:  # its exceptions share no narrower base
+        raise Error(f"ONNX Runtime cannot run {path}: {problem}") from None
+
+
+RUNTIMES = {"litert": ("tflite", run_litert), "onnxruntime": ("onnx", run_onnxruntime)}
+ORACLES = ("reference", *RUNTIMES)
+
+
+def drifts(graph: Graph, oracle: str | None) -> dict[Tensor, int]:
+    """For each tensor, how many 8-bit steps apart two correct results may be. Most integers allow none."""
+    steps: dict[Tensor, int] = {}
+    for x in graph.live():
+        steps[x] = max((steps[source] for source in x.inputs), default=0)
+        if x.component and not is_float(x.dtype):
+            from_floats = any(is_float(source.dtype) and source.component for source in x.inputs)
+            if from_floats or (oracle == "onnx" and x.dtype in QUANTIZED and x.inputs[0].dtype == "int32"):
+                steps[x] = DRIFT_STEPS
+            elif oracle and isinstance(x.component, Softmax):
+                steps[x] = max(steps[x], 1)
+    return steps
+
+
+def mismatches(actual: Array, expected: Array, tolerance: float, steps: int) -> Array:
+    """Which elements are too far apart."""
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    if actual.dtype.kind == "f":
+        finite = b[np.isfinite(b)]
+        span = finite.max(initial=0) - finite.min(initial=0)
+        tolerance = max(tolerance, 4 * float(np.finfo(actual.dtype).eps))
+        allowed = tolerance * np.abs(finite).max(initial=0) + span * steps / 255
+        return np.asarray(~np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True))
+    if actual.dtype.name in QUANTIZED:
+        return np.asarray(np.abs(a - b) > steps * (1 if actual.dtype.name in BYTES else 256))
+    differing = np.asarray(actual != expected)
+    return differing & (steps == 0 or differing.sum() > DRIFTING_SHARE * differing.size)
+
+
+def check(
+    path: Path,
+    inputs: Arrays,
+    against: str | Arrays = "reference",
+    *,
+    outputs: Sequence[str] | None = None,
+    target: str = "cpu",
+    threads: int | None = None,
+    precision: str | None = None,
+    tolerance: float | None = None,
+    steps: int | None = None,
+    progress: Callable[[str], object] = lambda step: None,
+) -> Verdict:
+    """`against` is one of `ORACLES`, or arrays by tensor name.
+
+    Asking for a tensor keeps it out of a fused kernel. So every tensor is compared unfused, and then the fused
+    model's outputs and the tensors between its kernels.
+    """
+    shapes = {name: array.shape for name, array in inputs.items()}
+    graph = load(path, shapes=shapes, outputs=outputs)
+    inputs = {name: inputs[name] for name in graph.inputs}
+    names = list(dict.fromkeys([*graph.tensor_names, *graph.outputs]))
+    if outputs:
+        names = [name for name in names if name in graph.tensors or name in graph.outputs]
+    if not isinstance(against, str):
+        known = ", ".join(map(repr, graph.outputs))
+        names = [name for name in names if name in against]
+        require(names, f"none of the saved arrays has a tensor's name, such as {known}")
+    whole = load(path, shapes=shapes, outputs=names)
+
+    progress("Running the oracle")
+    if not isinstance(against, str):
+        expected = against
+    elif against == "reference":
+        expected = reference.run(whole, inputs)
+    else:
+        file_format, run = RUNTIMES[against]
+        require(file_format == graph.source.format, f"{against} runs {file_format} files, and {path} is not one")
+        expected = run(path, inputs, names)
+    names = [name for name in names if name in expected]
+    allowed = drifts(whole, None if against == "reference" else graph.source.format)
+
+    def built(wanted: Sequence[str], fuse: bool) -> Model:
+        progress(f"Compiling {len(wanted)} outputs, {'fused' if fuse else 'unfused'}")
+        part = load(path, shapes=shapes, outputs=wanted)
+        return compile(part, target=target, threads=threads, fuse=fuse, precision=precision)
+
+    def first_difference(model: Model, only_fused: bool) -> Difference | None:
+        results = model.run(inputs)
+        for name in (name for name in names if name in results):
+            x, actual, wanted = whole.outputs[name], results[name], np.asarray(expected[name])
+            require(actual.shape == wanted.shape, f"{name!r} has shape {actual.shape}, but should be {wanted.shape}")
+            limit = TOLERANCES[precision] if tolerance is None else tolerance
+            wrong = mismatches(actual, wanted, limit, allowed[x] if steps is None else steps)
+            if wrong.any():
+                at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+                values = actual[at].item(), wanted[at].item()
+                return Difference(name, _kind(x, names), at, *values, int(wrong.sum()), wrong.size, only_fused)
+        return None
+
+    if found := first_difference(built(names, False), only_fused=False):
+        return Verdict(len(names), found)
+    fused = built(list(graph.outputs), True)
+    kernels = [[name for name in kernel.components if name in names] for kernel in fused.kernels]
+    between = list(dict.fromkeys([*(kernel[-1] for kernel in kernels if kernel), *graph.outputs]))
+    found = first_difference(fused, True)
+    if len(between) > len(graph.outputs):
+        found = first_difference(built(between, True), True) or found
+    if found:  # the fault may lie earlier in that kernel
+        inside = next((kernel[: kernel.index(found.tensor)] for kernel in kernels if found.tensor in kernel), [])
+        found = next(filter(None, (first_difference(built([name], True), True) for name in inside)), found)
+    return Verdict(len(names), found)
+
+
+def _kind(x: Tensor, named: Iterable[str]) -> str:
+    """The heaviest of the components that together make one of the file's tensors."""
+    last, stops = x, set(named)
+    while x.family and not x.family.is_heavy and x.inputs[0].name not in stops:
+        x = x.inputs[0]
+    component = x.component if x.family and x.family.is_heavy else last.component
+    return component.kind if component else "constant"

@@ -1,0 +1,3 @@
+from dynfuse.cli import main
+
+main(prog_name="dynfuse")
