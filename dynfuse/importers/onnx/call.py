@@ -68,6 +68,7 @@ class Call:
                 f"{self.node.inputs[position]!r} decides a shape, a bound or a quantisation, so it must follow from "
                 "weights and shapes alone; dynfuse.onnx_backend binds such inputs when they arrive"
             )
+        require(array.dtype.kind in "biuf", f"{self.node.inputs[position]!r} cannot be {array.dtype.name}")
         return array
 
     def number(self, position: int, default: Any = None) -> Any:

@@ -196,6 +196,8 @@ def _output_stage(graph: Graph, quantize: Quantize, x: Tensor, low: int, high: i
     addend = None
     if x.component == Arithmetic("add"):
         x, addend = x.inputs if _is_real_sums(x.inputs[0]) else x.inputs[::-1]
+        if addend.type.rank > x.type.rank:
+            return None
     if not _is_real_sums(x):
         return None
     (sums,) = x.inputs
@@ -204,11 +206,11 @@ def _output_stage(graph: Graph, quantize: Quantize, x: Tensor, low: int, high: i
     if ratios.max() > np.finfo(np.float32).max:
         return None
     if addend:
-        real = folded(addend) if addend.type.shape == sums.type.shape[-1:] else None
+        real = folded(addend) if addend.type.shape[-1:] == sums.type.shape[-1:] == (addend.type.size,) else None
         # Rounding a bias to the sums' scale costs less than half a step of the result only if that scale is finer.
-        if real is None or not real.ndim or ratios.max() > 1 or not np.all(np.abs(real / scales) < 2**30):
+        if real is None or ratios.max() > 1 or not np.all(np.abs(real / scales) < 2**30):
             return None
-        bias = np.rint(real / scales).astype(np.int32)
+        bias = np.rint(real.ravel() / scales).astype(np.int32)
     if isinstance(sums.component, views.Reinterpret) and _is_sums(sums.inputs[0]):
         (sums,) = sums.inputs
     stage = OutputStage.from_scale(ratios, result.zero_point, result.dtype, "float")
@@ -222,7 +224,7 @@ def _is_sums(x: Tensor) -> bool:
 
 
 def _is_real_sums(x: Tensor) -> bool:
-    return isinstance(x.component, Dequantize) and _is_sums(x.inputs[0])
+    return isinstance(x.component, Dequantize) and x.inputs[0].value is None and _is_sums(x.inputs[0])
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
     if isinstance(x.component, views.Transpose):
-        x, axes = x.inputs[0], [x.component.axes[axis] for axis in axes]
+        axes, x = [x.component.axes[axis] for axis in axes], x.inputs[0]
     if list(axes) == sorted(axes):
         return x
     return x.graph.transpose(x, axes) if x.value is None or x.quant else x.graph.constant(x.value.transpose(axes))

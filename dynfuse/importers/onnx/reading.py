@@ -10,7 +10,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from dynfuse.ir.dag import MAX_TENSORS
@@ -165,7 +165,7 @@ def read_node(node: onnx.NodeProto, opset: int, tensors: TensorReader, supported
         attributes, declared = dict(defaults), schema.attributes
         for given in node.attribute:
             require(
-                given.name in declared and given.type == int(declared[given.name].type) and not given.ref_attr_name,
+                given.name in declared and given.type == declared[given.name].type.value and not given.ref_attr_name,
                 f"in opset {opset} it has no attribute {given.name!r} of that type",
             )
             attributes[given.name] = tensors.read(given.t) if given.type == AttributeProto.TENSOR else _plain(given)

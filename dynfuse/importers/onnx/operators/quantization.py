@@ -15,9 +15,10 @@ from dynfuse.ir.types import BYTES, Array, Quant, ceil_div, is_float, normal_axi
 def _quant(call: Call, scale: int | None, zero_point: int, axis: int | None = None) -> Quant:
     """From the inputs at these positions."""
     scales = np.ones(1) if scale is None else call.constant(scale)
-    zeros = call.constant(zero_point) if call.has(zero_point) else np.zeros(1, int)
+    zeros = call.constant(zero_point) if call.has(zero_point) else np.zeros(1, np.int32)
     try:
         require(all(array.shape[-1:] in ((), (array.size,)) for array in (scales, zeros)), "it must be a vector")
+        require(np.can_cast(zeros.dtype, np.int32), f"a zero point cannot be {zeros.dtype}")
         return Quant(scales, zeros, axis)
     except Error as problem:
         raise Error(f"the quantisation in {call.node.inputs[scale or zero_point]!r}: {problem}") from None

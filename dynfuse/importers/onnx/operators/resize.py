@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from dynfuse.ir.window import MAX_SPAN
 
 CROP = "tf_crop_and_resize"
 OLD_CENTRES = "tf_half_pixel_for_nn"
+LARGEST_DENOMINATOR = 2048  # fractions up to it are further apart than float32 values near 1
 MAX_TAPS = 64  # of a filter that antialiasing has widened
 
 
@@ -42,6 +44,12 @@ def _nearest_rule(call: Call, axis: _Axis) -> str:
     return str(rule)
 
 
+def _as_meant(scale: float) -> float:
+    """The simple fraction that a float32 was rounded from, so that whole positions stay whole."""
+    simple = float(Fraction(scale).limit_denominator(LARGEST_DENOMINATOR))
+    return simple if np.float32(simple) == scale else scale
+
+
 def _axes(call: Call, x: Placed) -> list[_Axis]:
     listed = distinct_axes(call.get("axes") or range(x.rank), x.rank)
     lengths = np.array([x.shape[axis] for axis in listed])
@@ -60,10 +68,9 @@ def _axes(call: Call, x: Placed) -> list[_Axis]:
     else:
         scales = np.asarray(call.get("scales") or call.constant(1 if call.opset < 11 else 2), np.float32)
         require(scales.shape == lengths.shape, f"scales {scales.tolist()} do not fit {len(listed)} axes")
-        # In float32, as exporters meant it: 0.7 of 10 is 7, and that scale is then exactly 7 / 10.
-        extents = lengths.astype(np.float32) * scales
-        sizes = np.floor(extents)
-        scales = np.where(sizes == extents, sizes / lengths, scales)
+        require(np.isfinite(scales).all(), f"scales {scales.tolist()} must be finite")
+        sizes = np.floor(lengths.astype(np.float32) * scales)  # in float32, where 0.7 of 10 is 7
+        scales = np.array([_as_meant(scale) for scale in scales.tolist()])
     require(np.all((sizes >= 1) & (sizes <= MAX_SPAN)), f"the sizes {sizes.tolist()} must be 1 to {MAX_SPAN}")
     axes = [_Axis(length, length, 1, (0, 1)) for length in x.shape]
     for axis, size, scale, start, end in zip(listed, sizes, scales, starts, ends, strict=True):

@@ -134,6 +134,12 @@ def pool(call: Call) -> Placed:
     x = call.input().channels_last()
     slides = [_slide(call, axis) for axis in _axes(call, x.shape, call["kernel_shape"])]
     *outer, rows, columns = slides if len(slides) > 1 else (POINT, *slides)
+    # ONNX's reference counts what ceil_mode adds as padding, and ONNX Runtime does not. Images and signals follow the
+    # runtime, because PyTorch's exports rely on that.
+    require(
+        not (outer and call.get("count_include_pad") and any(slide.overhang > slide.after for slide in slides)),
+        "runtimes disagree on a 3-D window that ceil_mode takes past the padding; set count_include_pad=0, or pad more",
+    )
     (batch, channels, *sizes), y = x.shape, x.tensor
     while True:
         batches = batch * math.prod(sizes[: len(outer)])
