@@ -79,15 +79,18 @@ def entries() -> dict[Path, os.stat_result]:
     return found
 
 
-def clear() -> None:
-    for path in entries():
+def clear() -> int:
+    """Returns how many entries there were."""
+    paths = entries()
+    for path in paths:
         path.unlink(missing_ok=True)
+    return len(paths)
 
 
 def folder() -> Path:
     """Entries are loaded as code, so a folder that anyone else can write to is passed over for a temporary one."""
     with contextlib.suppress(OSError, RuntimeError):
-        root = Path(os.environ.get("DYNFUSE_CACHE_DIR") or platformdirs.user_cache_dir("dynfuse")).expanduser()
+        root = Path(os.environ.get("DYNFUSE_CACHE_DIR") or users_caches() / "dynfuse").expanduser()
         path = root.absolute() / "entries"
         root.mkdir(0o700, parents=True, exist_ok=True)
         path.mkdir(0o700, exist_ok=True)
@@ -95,6 +98,12 @@ def folder() -> Path:
         if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and os.access(path, os.W_OK):
             return path
     return temporary_folder()
+
+
+def users_caches() -> Path:
+    if os.environ.get("HOME") == "" and not os.environ.get("XDG_CACHE_HOME"):
+        raise FileNotFoundError("HOME is empty")  # it would be taken for the root folder
+    return Path(platformdirs.user_cache_dir())
 
 
 @functools.cache

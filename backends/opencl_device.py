@@ -6,10 +6,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
-
-import platformdirs
 
 from dynfuse.backends import cache
 from dynfuse.ir.errors import Error, require
@@ -139,7 +136,7 @@ def _choose() -> Device:
 def _avoid_unwritable_caches() -> None:
     """pyopencl and PoCL both fail if they cannot write to the user's cache folder."""
     try:
-        usual = Path(platformdirs.user_cache_dir())
+        usual = cache.users_caches()
         usual.mkdir(0o700, parents=True, exist_ok=True)
         if os.access(usual, os.W_OK) and (os.environ.get("HOME") or os.environ.get("XDG_CACHE_HOME")):
             return

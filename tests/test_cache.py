@@ -107,8 +107,6 @@ def test_processes_race_on_a_cold_cache_with_an_odd_path(tmp_path):
 @pytest.mark.parametrize("target", ["cpu", "opencl"], indirect=True)
 @pytest.mark.parametrize("home", ["", "/dev/null/home"])
 def test_no_writable_home(target, home, tmp_path):
-    # With no HOME, Python asks the password database, which here names a folder that cannot be made.
-    code = "import pwd; pwd.getpwuid = lambda uid: pwd.struct_passwd(['', '', 0, 0, '', '/dev/null/home', ''])\n"
-    code += "os.environ['HOME'] or os.environ.pop('HOME')\n" + RUN.format(target)
+    code = RUN.format(target) + "\nassert df.backends.cache.folder().is_relative_to(os.environ['TMPDIR'])"
     script(code, HOME=home, XDG_CACHE_HOME=None, DYNFUSE_CACHE_DIR=None, TMPDIR=tmp_path)
     assert not list(tmp_path.iterdir())

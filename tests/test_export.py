@@ -10,10 +10,12 @@ from dataclasses import replace
 import handmade
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from handmade import chain, chained, sample, single
 
 import dynfuse as df
 from dynfuse.backends import host
+from dynfuse.cli import main
 from dynfuse.export import export, features
 from dynfuse.ir.program import Port
 
@@ -166,3 +168,16 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
 def test_a_prefix_must_be_an_identifier(prefix, tmp_path):
     with pytest.raises(df.Error, match="C identifier"):
         export(chain(), tmp_path, prefix=prefix)
+
+
+@pytest.mark.parametrize("target", ["cpu", "neon", "opencl"], indirect=True)
+def test_the_command_exports_a_network_that_equals_the_jit(target, shared, tmp_path):
+    path = shared / "models/kws_ref_model.tflite"
+    said = CliRunner().invoke(main, ["export", str(path), "-o", str(tmp_path), "--target", target, "--prefix", "kws"])
+    assert said.exit_code == 0, said.output
+    shell(tmp_path, "make", "CFLAGS=-Wall -Wextra -Werror")
+    model = df.compile(df.load(path), target=target)
+    x = np.random.default_rng(0).integers(-128, 128, model.program.inputs[0].shape, np.int8)
+    x.tofile(tmp_path / "in.bin")
+    shell(tmp_path, *runner_for(target), "in.bin", "out.bin")
+    assert (tmp_path / "out.bin").read_bytes() == model(x).tobytes()

@@ -162,7 +162,9 @@ def test_calls_and_compiles_leak_nothing():
 def test_an_interrupted_compile_leaves_nothing_behind(tmp_path):
     """The compiler here starts a child, makes a temporary file, and then presses Ctrl-C."""
     stalling = tmp_path / "cc"
-    stalling.write_text(f'#!/bin/sh\nsleep 60 &\necho $$ $! > "{tmp_path}/pids"\nmktemp\nkill -INT $PPID\nwait\n')
+    stalling.write_text(
+        f'#!/bin/sh\nsleep 60 &\necho $$ $! > "{tmp_path}/pids"\nmktemp\nsleep 0.5\nkill -INT $PPID\nwait\n'
+    )
     stalling.chmod(0o755)
     (tmp_path / "temp").mkdir()
     code = """

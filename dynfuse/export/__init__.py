@@ -24,14 +24,18 @@ def export(
     program: Program, folder: str | os.PathLike[str], *, prefix: str = "model", embed_weights: bool = True
 ) -> None:
     """Every symbol starts with `prefix`. `embed_weights` is the build's default; weights.bin is written either way."""
-    require(
-        isinstance(prefix, str) and _PREFIX.fullmatch(prefix),
-        f"prefix {prefix!r} must be a C identifier such as 'face_detector', and not start with df_ or dynfuse_",
-    )
+    require_prefix(prefix)
     program = replace(program, kernels=tuple(_prefixed(kernel, prefix) for kernel in program.kernels))
     texts = _project(program, prefix, embed_weights)
     files = {name: f"{_comment(name)}\n{text}".encode() for name, text in texts.items()}
     _replace_project(Path(folder), files | {"weights.bin": program.weights.tobytes()})
+
+
+def require_prefix(prefix: str) -> None:
+    require(
+        isinstance(prefix, str) and _PREFIX.fullmatch(prefix),
+        f"prefix {prefix!r} must be a C identifier such as 'face_detector', and not start with df_ or dynfuse_",
+    )
 
 
 def _prefixed(kernel: Kernel, prefix: str) -> Kernel:
