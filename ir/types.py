@@ -63,10 +63,12 @@ class Quant:
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
         scales, zeros = np.ravel(scale), np.ravel(zero_point)
-        require(scales.size and scales.dtype.kind in "fiu", f"a scale must be a number, not {scale!r}")
+        if not (scales.size and scales.dtype.kind in "fiu"):  # `require` would print every array, which is slow
+            raise Error(f"a scale must be a number, not {scale!r}")
         bad = scales[~(np.isfinite(scales) & (scales > 0))]
         require(not bad.size, f"a scale must be positive and finite, not {bad[:1].tolist()}")
-        require(zeros.size and zeros.dtype.kind in "iu", f"a zero point must be an integer, not {zero_point!r}")
+        if not (zeros.size and zeros.dtype.kind in "iu"):
+            raise Error(f"a zero point must be an integer, not {zero_point!r}")
         require(
             1 in (scales.size, zeros.size) or scales.size == zeros.size,
             f"{scales.size} scales do not go with {zeros.size} zero points",
