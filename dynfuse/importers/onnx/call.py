@@ -86,6 +86,11 @@ class Call:
         require(array.dtype.kind in "iu" and array.ndim <= 1, f"{self.node.inputs[position]!r} must list integers")
         return list(array.ravel().tolist())
 
+    def reduced_axes(self, rank: int) -> list[int]:
+        return distinct_axes(
+            self.integers(1, "axes") or ([] if self.get("noop_with_empty_axes") else range(rank)), rank
+        )
+
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     normal = [normal_axis(axis, rank) for axis in axes]
@@ -138,6 +143,7 @@ class Operator:
     outputs: int | None = 1  # how many it can give
     reads_values: bool = True  # or only its input's shape
     layout: str = "any"  # "image" needs its first input channels-last, and "same" keeps its inputs' layout
+    constants_only: bool = False  # it has no kernel, and is here for exporters' arithmetic on shapes and weights
     folds: bool = True  # whether constant inputs give an array
 
 

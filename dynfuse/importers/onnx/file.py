@@ -1,7 +1,7 @@
 """`OnnxFile`: a checked model, from which graphs are built for given shapes and outputs."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -40,6 +40,11 @@ class OnnxFile:
         self._defined = {*names, *self._weights, *(name for node in nodes for name in node.outputs)} - {""}
         for name in self.output_names:
             require(name in self._defined, f"nothing defines the output {name!r}")
+        self._varying = set(names)
+        for node in self._nodes:
+            reads_values = node.operator not in OPERATORS or OPERATORS[node.operator].reads_values
+            if reads_values and self._varying.intersection(node.inputs):
+                self._varying.update(filter(None, node.outputs))
         self.external_files = list(tensors.files)
         self.tensor_names = self._activations()
 
@@ -87,14 +92,23 @@ class OnnxFile:
 
     def _activations(self) -> list[str]:
         """The tensors that depend on the inputs' values and that supported operators can give."""
-        varying, beyond = dict.fromkeys(port.name for port in self.inputs), set[str]()
+        reachable, beyond = [], set[str]()
         for node in self._nodes:
-            operator = OPERATORS.get(node.operator)
-            if operator is None or beyond.intersection(node.inputs):
-                beyond.update(filter(None, node.outputs))
-            elif operator.reads_values and any(name in varying for name in node.inputs):
-                varying.update(dict.fromkeys(filter(None, node.outputs[: operator.outputs])))
-        return list(varying)[len(self.inputs) :]
+            given = []
+            if not (self._unsupported(node, ()) or beyond.intersection(node.inputs)):
+                given = list(node.outputs[: OPERATORS[node.operator].outputs])
+            reachable += given
+            beyond.update(set(node.outputs) - {"", *given})
+        return [name for name in reachable if name in self._varying]
+
+    def _unsupported(self, node: Node, wanted: Container[str]) -> str | None:
+        """What it is about this node that cannot run, if anything."""
+        operator = OPERATORS.get(node.operator)
+        if operator is None or (operator.constants_only and self._varying.intersection(node.inputs)):
+            return node.operator
+        if operator.outputs and any(name in wanted for name in node.outputs[operator.outputs :]):
+            return f"{node.operator} with more than {operator.outputs} output"
+        return None
 
     def _needed(self, outputs: Sequence[str]) -> list[Node]:
         require(outputs, "at least one output is needed")
@@ -109,10 +123,8 @@ class OnnxFile:
                 nodes.append(node)
         nodes.reverse()
         for node in nodes:
-            if node.operator not in OPERATORS:
-                unsupported[node.operator].append(node.name)
-            elif (count := OPERATORS[node.operator].outputs) and wanted.intersection(node.outputs[count:]):
-                unsupported[f"{node.operator} with more than {count} output"].append(node.name)
+            if label := self._unsupported(node, wanted):
+                unsupported[label].append(node.name)
         if unsupported:
             lines = "".join(_listing(operator, names) for operator, names in unsupported.items())
             raise Error(f"these ONNX operators are not supported:{lines}\nWith outputs=, the part before them can run.")

@@ -162,10 +162,10 @@ def read_node(node: onnx.NodeProto, opset: int, tensors: TensorReader, supported
             and schema.min_output <= len(outputs) <= schema.max_output,
             f"in opset {opset} it cannot have {len(inputs)} inputs and {len(outputs)} outputs",
         )
-        attributes, declared = dict(defaults), schema.attributes
+        attributes, declared = dict(defaults), dict[str, Any](schema.attributes)
         for given in node.attribute:
             require(
-                given.name in declared and given.type == declared[given.name].type.value and not given.ref_attr_name,
+                given.name in declared and given.type == int(declared[given.name].type) and not given.ref_attr_name,
                 f"in opset {opset} it has no attribute {given.name!r} of that type",
             )
             attributes[given.name] = tensors.read(given.t) if given.type == AttributeProto.TENSOR else _plain(given)

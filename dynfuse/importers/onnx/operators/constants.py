@@ -6,8 +6,9 @@ import numpy as np
 
 from dynfuse.importers.onnx.call import MAX_FOLDED, Call, operator
 from dynfuse.ir.errors import require
-from dynfuse.ir.types import Array, TensorType, broadcast_shapes
+from dynfuse.ir.types import Array, TensorType, broadcast_shapes, normal_axis
 
+FUNCTIONS: dict[str, np.ufunc] = {"Cos": np.cos, "Round": np.rint, "Sign": np.sign, "Sin": np.sin}
 LITERALS = {
     "value": None,
     "value_float": "float32",
@@ -52,9 +53,35 @@ def arange(call: Call) -> Array:
     return np.asarray(start + np.arange(max(math.ceil((limit - start) / step), 0)) * step, dtype)
 
 
-@operator("Mod", deciding=(0, 1))
+def _numbers(call: Call) -> Array:
+    array = call.constant(0)
+    require(array.dtype != bool and array.size <= MAX_FOLDED, f"it takes at most {MAX_FOLDED} numbers")
+    return array
+
+
+@operator(*FUNCTIONS, constants_only=True)
+def function(call: Call) -> Array:
+    x = _numbers(call)
+    return np.asarray(FUNCTIONS[call.node.operator](x), x.dtype)
+
+
+@operator("Mod", constants_only=True)
 def mod(call: Call) -> Array:
-    a, b = call.constant(0), call.constant(1)
-    require(a.dtype == b.dtype and a.dtype.kind in "iuf", f"it takes numbers of one type, not {a.dtype} and {b.dtype}")
+    a, b = _numbers(call), call.constant(1)
+    require(a.dtype == b.dtype, f"{a.dtype} and {b.dtype} differ")
     require(math.prod(broadcast_shapes(a.shape, b.shape)) <= MAX_FOLDED, f"it is past {MAX_FOLDED} elements")
     return np.asarray(np.fmod(a, b) if call.get("fmod") else np.mod(a, b))
+
+
+@operator("ReduceProd", constants_only=True)
+def product(call: Call) -> Array:
+    x = _numbers(call)
+    return np.asarray(x.prod(tuple(call.reduced_axes(x.ndim)), x.dtype, keepdims=bool(call["keepdims"])))
+
+
+@operator("CumSum", constants_only=True)
+def running_sum(call: Call) -> Array:
+    x = _numbers(call)
+    axis = normal_axis(call.number(1, 0), x.ndim)
+    sums = np.flip(np.flip(x, axis).cumsum(axis, x.dtype), axis) if call["reverse"] else x.cumsum(axis, x.dtype)
+    return np.asarray(sums - x if call["exclusive"] else sums)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dynfuse.importers.onnx.call import Call, distinct_axes, operator
+from dynfuse.importers.onnx.call import Call, operator
 from dynfuse.importers.onnx.layout import Placed
 from dynfuse.importers.onnx.operators.elementwise import along_channels, arithmetic, converted
 from dynfuse.ir.errors import require
@@ -37,8 +37,7 @@ def _kept(call: Call, x: Placed, axes: Sequence[int]) -> Placed:
 @operator(*REDUCTIONS, deciding=(1,))
 def reduce(call: Call) -> Placed:
     x, (before, function, after) = call.input(), REDUCTIONS[call.node.operator]
-    axes = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))
-    axes = distinct_axes(axes, x.rank)
+    axes = call.reduced_axes(x.rank)
     return _kept(call, _activated(_reduced(_activated(x, before), function, axes), after), axes)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dynfuse.importers.onnx.call import Call, operator
+import numpy as np
+
+from dynfuse.importers.onnx.call import MAX_FOLDED, Call, operator
 from dynfuse.importers.onnx.layout import Placed, channels_last, reinterpret, reshape
 from dynfuse.ir import composites
 from dynfuse.ir.dag import Tensor
@@ -68,7 +70,7 @@ def _geometry(rows: Slide, columns: Slide) -> dict[str, Any]:
 
 def as_image(x: Placed) -> Tensor:
     """(batch, height, width, channels), where a 1-D signal has height 1."""
-    require(x.rank in (3, 4), f"only 1-D and 2-D forms are supported, not one of shape {x.shape}")
+    require(x.rank in (3, 4), f"it is not supported on {x.rank - 2} spatial axes")
     x = x.channels_last()
     return reshape(x.tensor, (x.shape[0], *(1, *x.shape[2:])[-2:], x.shape[1]))
 
@@ -81,13 +83,29 @@ def from_image(image: Tensor, rank: int) -> Placed:
 def convolve(call: Call, x: Placed, weights: Placed, bias: Tensor | None, quants: Sequence[Quant] = ()) -> Placed:
     """`quants` are those of 8-bit operands."""
     slides = [_slide(call, axis) for axis in _axes(call, x.shape, weights.shape[2:])]
+    shape = (x.shape[0], weights.shape[0], *(slide.output for slide in slides))
+    if x.rank == 5:
+        x = _depth_into_channels(x, slides[0], quants[0].zero_points[0] if quants else 0)
+        weights = weights.reshaped((weights.shape[0], math.prod(weights.shape[1:3]), *weights.shape[3:]))
     image, filters = as_image(x), as_image(weights)
     if quants:
         image, filters = map(reinterpret, (image, filters), quants)
     geometry = _geometry(*(POINT, *slides)[-2:])
-    return from_image(
-        composites.grouped_conv2d(call.graph, image, filters, bias, groups=call["group"], **geometry), x.rank
+    result = composites.grouped_conv2d(call.graph, image, filters, bias, groups=call["group"], **geometry)
+    return Placed(result, shape, channels_last(len(shape)))
+
+
+def _depth_into_channels(x: Placed, depth: Slide, zero: int) -> Placed:
+    """A volume as one image for each output slice, whose channels are (channel, tap along the depth)."""
+    batch, channels, _, height, width = x.shape
+    require(
+        0 < depth.output * depth.size <= MAX_FOLDED, f"a window of {depth.size} does not fit the depth of {x.shape}"
     )
+    graph = x.tensor.graph
+    padded = graph.pad(x.channels_last().dense(), [(0, 0), (depth.before, depth.after), *[(0, 0)] * 3], zero)
+    taps = np.arange(depth.output)[:, None] * depth.stride + np.arange(depth.size) * depth.dilation
+    stacked = graph.transpose(graph.gather(padded, taps, axis=1), (0, 1, 3, 4, 5, 2))
+    return from_image(reshape(stacked, (batch * depth.output, height, width, channels * depth.size)), 4)
 
 
 def _bias(call: Call) -> Tensor | None:
