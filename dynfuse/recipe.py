@@ -44,11 +44,6 @@ class Recipe:
         """The shapes that a dynamic graph's file suggests, for when its kernels are wanted before any call."""
         return getattr(self.graph, "default_shapes", None)
 
-    @property
-    def default_shapes(self) -> Mapping[str, Shape] | None:
-        """What a dynamic graph's file states for when no shape is given, if it does."""
-        return getattr(self.graph, "default_shapes", None)
-
     def detached(self) -> Self:
         """Unaffected by what is added to the graph later."""
         return replace(self, graph=copy.copy(self.graph))
