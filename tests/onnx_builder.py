@@ -96,3 +96,40 @@ def computed(graph):
 
 def kinds(graph):
     return [tensor.component.kind for tensor in computed(graph)]
+
+
+def draw(b, low, high, count):
+    return b.rng.integers(low, high + 1, count).tolist()
+
+
+def random_step(b, x, shape):
+    """A random operator on x, and its result's shape."""
+    rng, rank = b.rng, len(shape)
+    axis, blank = int(rng.integers(rank)), np.empty(shape)
+    match rng.integers(11):
+        case 0 | 1:
+            axes = rng.permutation(rank)
+            return b.Transpose(x, perm=axes.tolist()), blank.transpose(axes).shape
+        case 2 | 3:
+            factors, rest = [], blank.size
+            for _ in range(rng.integers(4)):
+                factors.append(int(rng.choice([n for n in range(1, 7) if rest % n == 0])))
+                rest //= factors[-1]
+            return b.Reshape(x, [*factors, -1]), (*factors, rest)
+        case 4:
+            other = b.random(*[size if rng.random() < 0.6 else 1 for size in shape][rng.integers(rank) :])
+            return b.Sub(*[x, other if rng.random() < 0.5 else b.input(other)][:: rng.choice([1, -1])]), shape
+        case 5:
+            return b.Concat(x, b.input(b.random(*shape)), axis=axis - rank), np.concat([blank, blank], axis).shape
+        case 6:
+            return b.Slice(x, [-1], [-(2**63)], [axis], [-2]), blank.take(range(0, shape[axis], 2), axis).shape
+        case 7:
+            return b.Mul(b.ReduceMean(x, [axis]), b.Softmax(x, axis=axis)), shape
+        case 8:
+            indices = rng.integers(-shape[axis], shape[axis], draw(b, 1, 2, rng.integers(rank == 1, 3)))
+            return b.Gather(x, indices, axis=axis), blank.take(indices, axis).shape
+        case 9:
+            return b.MatMul(x, b.random(shape[-1], 3) / shape[-1]), (*shape[:-1], 3)
+    widths = [(1, 2) if own == axis else (0, 0) for own in range(rank)]
+    mode = str(rng.choice(["constant", "edge"]))
+    return b.Pad(x, np.transpose(widths).ravel(), 0.5, mode=mode), np.pad(blank, widths).shape

@@ -120,6 +120,7 @@ def set_item(items, index, value):
 DAMAGE = {
     "form a cycle": lambda graph: set_item(graph.node[0].input, 0, "relu1"),
     "'lost', which nothing defines": lambda graph: set_item(graph.node[1].input, 0, "lost"),
+    "operators are not supported": lambda graph: setattr(graph.node[1], "op_type", ""),
     "defined twice": lambda graph: set_item(graph.node[1].output, 0, "conv0"),
     "nothing defines the output": lambda graph: setattr(graph.output[0], "name", "lost"),
     "'w0': the data does not fit": lambda graph: set_item(graph.initializer[0].dims, 0, 5),

@@ -1,19 +1,18 @@
 """The importer's translations against ONNX Runtime: attributes, old opsets, layouts and shape arithmetic."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_builder import Builder, kinds, results_of
+from onnx_builder import Builder, draw, kinds, random_step, results_of
 
 import dynfuse as df
 from dynfuse.importers.onnx import OnnxFile
+from dynfuse.importers.onnx.operators import OPERATORS
 
 TARGETS = [None, "cpu"]  # None is the NumPy reference, which is quick enough for long sweeps
-
-
-def draw(b, low, high, count):
-    return b.rng.integers(low, high + 1, count).tolist()
 
 
 def random_window(b, count):
@@ -52,6 +51,25 @@ def test_pools(target, cases):
     b.check(*outputs, target=target)
 
 
+def test_volume_convolutions():
+    b, outputs = Builder(), []
+    for groups in [1, 2, 4] * 8:
+        x, window = b.input(b.random(2, 4, *draw(b, 5, 7, 3))), random_window(b, 3)
+        outputs.append(
+            b.Conv(x, b.random(8, 4 // groups, *window["kernel_shape"]), b.random(8), group=groups, **window)
+        )
+    b.check(*outputs)
+
+
+def test_functions_of_constants_fold():
+    b = Builder()
+    x, table = b.input(b.random(3, 4)), b.random(3, 4) * 3
+    count = b.Cast(b.ReduceProd(b.Shape(x), keepdims=0), to=1)
+    sums = [b.CumSum(table, -1, exclusive=flags & 1, reverse=flags >> 1) for flags in range(4)]
+    constants = [count, *sums, b.Sin(table), b.Cos(table), b.Round(table), b.Sign(table)]
+    assert set(kinds(b.check(*(b.Add(x, constant) for constant in constants)))) == {"add"}
+
+
 def test_resize_modes():
     b, outputs = Builder(19), []
     x = b.input(b.random(1, 2, 5, 8))
@@ -66,39 +84,6 @@ def test_resize_modes():
     outputs.append(b.Resize(x, None, [2.0, 2, 1, 2]))
     outputs.append(b.Resize(x, None, [1, 1, 0.6, 0.3], mode="linear", antialias=1))
     b.check(*outputs)
-
-
-def random_step(b, x, shape):
-    """A random operator on x, and its result's shape."""
-    rng, rank = b.rng, len(shape)
-    axis, blank = int(rng.integers(rank)), np.empty(shape)
-    match rng.integers(11):
-        case 0 | 1:
-            axes = rng.permutation(rank)
-            return b.Transpose(x, perm=axes.tolist()), blank.transpose(axes).shape
-        case 2 | 3:
-            factors, rest = [], blank.size
-            for _ in range(rng.integers(4)):
-                factors.append(int(rng.choice([n for n in range(1, 7) if rest % n == 0])))
-                rest //= factors[-1]
-            return b.Reshape(x, [*factors, -1]), (*factors, rest)
-        case 4:
-            other = b.random(*[size if rng.random() < 0.6 else 1 for size in shape][rng.integers(rank) :])
-            return b.Sub(*[x, other if rng.random() < 0.5 else b.input(other)][:: rng.choice([1, -1])]), shape
-        case 5:
-            return b.Concat(x, b.input(b.random(*shape)), axis=axis - rank), np.concat([blank, blank], axis).shape
-        case 6:
-            return b.Slice(x, [-1], [-(2**63)], [axis], [-2]), blank.take(range(0, shape[axis], 2), axis).shape
-        case 7:
-            return b.Mul(b.ReduceMean(x, [axis]), b.Softmax(x, axis=axis)), shape
-        case 8:
-            indices = rng.integers(-shape[axis], shape[axis], draw(b, 1, 2, rng.integers(rank == 1, 3)))
-            return b.Gather(x, indices, axis=axis), blank.take(indices, axis).shape
-        case 9:
-            return b.MatMul(x, b.random(shape[-1], 3) / shape[-1]), (*shape[:-1], 3)
-    widths = [(1, 2) if own == axis else (0, 0) for own in range(rank)]
-    mode = str(rng.choice(["constant", "edge"]))
-    return b.Pad(x, np.transpose(widths).ravel(), 0.5, mode=mode), np.pad(blank, widths).shape
 
 
 @pytest.mark.parametrize(("target", "chains"), [(None, 400), ("cpu", 5)])
@@ -233,6 +218,12 @@ def test_known_pitfalls(target):
     }
     results = results_of(b.graph(*expected), b.feeds, target)
     assert {name: result.ravel().tolist() for name, result in results.items()} == expected
+
+
+def test_the_docs_list_every_operator():
+    page = (Path(__file__).parents[1] / "docs" / "onnx.md").read_text()
+    table = page[page.index("## Operators") : page.index("## Layouts")]
+    assert set(OPERATORS) <= set(re.findall(r"\w+", table))
 
 
 def test_any_tensor_can_be_asked_for_in_the_files_layout():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_builder import Builder, computed, kinds, results_of
+from onnx_builder import Builder, computed, draw, kinds, random_step, results_of
 
 import dynfuse as df
 
@@ -79,6 +79,18 @@ def test_the_rest_runs_in_floats(target):
         b.Conv(x, by_input_channel),
     ]
     b.check(*unpaired, b.AveragePool(x, kernel_shape=[3, 3], pads=[1, 1, 1, 1]), target=target)
+
+
+def test_pairs_move_through_any_operators():
+    b, outputs = Quantized(), []
+    for _ in range(200):
+        shape = tuple(draw(b, 1, 4, 4))
+        x = b.real(*shape)
+        x = b.Conv(x, *b.layer(shape[1], shape[1], 1, 1)) if b.rng.random() < 0.5 else x
+        for _ in range(3):
+            x, shape = random_step(b, b.Relu(x) if b.rng.random() < 0.2 else x, shape)
+        outputs.append(b.stored(x))
+    b.check(*outputs, atol=1)
 
 
 def test_a_fused_operator_keeps_both_names():

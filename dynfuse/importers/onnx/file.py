@@ -95,7 +95,7 @@ class OnnxFile:
         reachable, beyond = [], set[str]()
         for node in self._nodes:
             given = []
-            if not (self._unsupported(node, ()) or beyond.intersection(node.inputs)):
+            if self._unsupported(node, ()) is None and beyond.isdisjoint(node.inputs):
                 given = list(node.outputs[: OPERATORS[node.operator].outputs])
             reachable += given
             beyond.update(set(node.outputs) - {"", *given})
@@ -123,7 +123,7 @@ class OnnxFile:
                 nodes.append(node)
         nodes.reverse()
         for node in nodes:
-            if label := self._unsupported(node, wanted):
+            if (label := self._unsupported(node, wanted)) is not None:
                 unsupported[label].append(node.name)
         if unsupported:
             lines = "".join(_listing(operator, names) for operator, names in unsupported.items())
