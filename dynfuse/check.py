@@ -47,7 +47,7 @@ class Verdict:
 def run_litert(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
     """With its reference kernels: its default ones round differently."""
     try:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType  # type: ignore[import-untyped]
     except ModuleNotFoundError:
         raise Error("comparing with LiteRT needs it installed; run: pip install ai-edge-litert") from None
     try:
@@ -76,7 +76,7 @@ def run_onnxruntime(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
     """With its optimiser off, so that each node runs as the file states it."""
     try:
         import onnx
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
     except ModuleNotFoundError:
         raise Error("comparing with ONNX Runtime needs it installed; run: pip install onnxruntime") from None
     options = onnxruntime.SessionOptions()
@@ -121,7 +121,7 @@ def mismatches(actual: Array, expected: Array, tolerance: float, steps: int) -> 
     if actual.dtype.name in QUANTIZED:
         return np.asarray(np.abs(a - b) > steps * (1 if actual.dtype.name in BYTES else 256))
     differing = np.asarray(actual != expected)
-    return differing & (steps == 0 or differing.sum() > DRIFTING_SHARE * differing.size)
+    return np.zeros_like(differing) if steps and differing.mean() <= DRIFTING_SHARE else differing
 
 
 def check(

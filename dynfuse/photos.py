@@ -57,7 +57,7 @@ def image_axes(port: Port) -> str:
 def read_photo(path: Path, mode: str) -> "Image":
     """Upright, and with anything transparent on white."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ModuleNotFoundError:
         raise Error("reading photos needs Pillow; run: pip install 'dynfuse[all]'") from None
     try:
@@ -68,7 +68,7 @@ def read_photo(path: Path, mode: str) -> "Image":
             if photo.has_transparency_data and mode != "RGBA":
                 photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
             return photo.convert(mode)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Error(f"{path}: it is not a photo that Pillow knows, nor a .npy or .npz file") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
         raise Error(f"{path}: cannot read the photo: {problem}") from None

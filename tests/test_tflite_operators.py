@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tflite_builder import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Builder, differences, run_litert, schema
 
+import dynfuse as df
 from dynfuse.importers.tflite import TfliteFile
 from dynfuse.importers.tflite.node import TRANSLATIONS
 from dynfuse.ir import reference
@@ -39,8 +40,8 @@ def weighted(b, dtype, image, shape, axis, per_channel=True):
     else:
         weight_quant = b.rng.uniform(0.001, 0.004, channels if per_channel else 1).astype(np.float32), 0, axis
         weights = np.maximum(weights, -127)
-    bias = b.constant(b.random([channels], "int32"), (weight_quant[0] * quant[0], 0))
-    return x, b.constant(weights, weight_quant), bias, b.quant(dtype)
+    weights = b.constant(weights, weight_quant)
+    return x, weights, b.constant(b.random([channels], "int32"), (weight_quant[0] * quant[0], 0)), b.quant(dtype)
 
 
 def window(stride, padding, activation=0, dilation=None):
@@ -163,11 +164,12 @@ def quantised_functions(b, dtype):
     b.op("DEQUANTIZE", [x], "float32")
     b.op("QUANTIZE", [b.feed(np.arange(-40, 40, 0.125, np.float32))], dtype, (0.25, low + 120))
     if dtype == "int8":
-        for kind in ("ELU", "EXP", "ABS"):
+        for kind in ("ELU", "EXP", "ABS", "NEG"):
             b.op(kind, [x], dtype, b.quant(dtype))
         positive = b.feed(every_value(dtype), (b.quant(dtype)[0], low))
         b.op("RSQRT", [positive], dtype, (b.quant(dtype, 0.01)[0], low))
         b.op("LOG", [positive], dtype, b.quant(dtype))
+        b.op("SQRT", [positive], dtype, (b.quant(dtype, 0.015)[0], low))
 
 
 @case("uint8", "int8")
@@ -218,7 +220,9 @@ def plain_arithmetic(b, dtype):
 @case("float32")
 def logic(b, dtype):
     x, y = (b.feed(b.random(shape, dtype).round()) for shape in ((4, 9), (9,)))
-    tests = [b.op(kind, [x, y], "bool") for kind in ["LESS", "GREATER", "EQUAL", "NOT_EQUAL", "LESS_EQUAL", "GREATER_EQUAL"]]
+    tests = [
+        b.op(kind, [x, y], "bool") for kind in ["LESS", "GREATER", "EQUAL", "NOT_EQUAL", "LESS_EQUAL", "GREATER_EQUAL"]
+    ]
     b.op("LOGICAL_OR", tests[:2])
     b.op("LOGICAL_AND", tests[4:])
     b.op("LOGICAL_NOT", tests[:1])
@@ -334,3 +338,57 @@ def test_every_operator_has_a_case():
     names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
     tested = {names[code.builtinCode] for name in CASES for code in make(name).model.operatorCodes}
     assert {kind for kind in TRANSLATIONS if not kind.startswith("custom")} == tested
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if not name.endswith(("-uint8", "-int64"))] + ["resizes-uint8"]
+)
+def test_compiled_kernels_compute_what_litert_does(name):
+    b = make(name, seed=1)
+    data = b.to_bytes()
+    assert differences(df.compile(df.load(data)).run(b.feeds), run_litert(data, b.feeds)) == []
+
+
+def test_dynamic_range_weights_run_as_their_dequantised_equivalent():
+    def model(is_quantised):
+        b = Builder()
+
+        def weights(shape, axis):
+            stored, scales = b.random(shape, "int8"), b.rng.uniform(0.001, 0.01, shape[axis]).astype(np.float32)
+            real = np.moveaxis(np.moveaxis(stored, axis, -1) * scales, -1, axis)
+            return b.constant(stored, (scales, 0, axis)) if is_quantised else b.constant(real)
+
+        fields = window((1, 1), SAME, RELU, (1, 1))
+        x = b.op(
+            "CONV_2D", [b.input((1, 4, 4, 3)), weights((5, 3, 3, 3), 0), np.ones(5, "f")], options="Conv2D", **fields
+        )
+        x = b.op(
+            "DEPTHWISE_CONV_2D", [x, weights((1, 3, 3, 5), 3), np.ones(5, "f")], options="DepthwiseConv2D", **fields
+        )
+        b.op("FULLY_CONNECTED", [x, weights((6, 80), 0), -1], options="FullyConnected")
+        return b
+
+    b = model(True)
+    assert (
+        differences(reference.run(df.load(b.to_bytes()), b.feeds), run_litert(model(False).to_bytes(), b.feeds)) == []
+    )
+
+
+def test_mediapipes_transposed_convolution_equals_the_builtin_one():
+    b = Builder()
+    x, weights, bias, _ = weighted(b, "float32", (1, 5, 4, 6), (3, 2, 2, 6), 0)
+    b.op("TRANSPOSE_CONV", [[1, 10, 8, 3], weights, x, bias], options="TransposeConv", **window((2, 2), SAME))
+    expected = run_litert(b.to_bytes(), b.feeds)
+    (code,), (operator,) = b.model.operatorCodes, b.graph.operators
+    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+    code.customCode, operator.inputs = "Convolution2DTransposeBias", [x, weights, bias]
+    operator.customOptions = np.array([1, 2, 2], np.int32).view(np.uint8)
+    assert differences(reference.run(df.load(b.to_bytes()), b.feeds), expected) == []
+
+
+@pytest.mark.parametrize("index", [(0, 5), (3, 0), (1, -1)])
+def test_an_index_out_of_range_on_any_axis_is_an_error(index):
+    b = Builder()
+    b.op("GATHER_ND", [b.input((3, 5)), b.feed(np.array([[1, 1], index], np.int32))])
+    with pytest.raises(df.Error, match="out of range"):
+        df.compile(df.load(b.to_bytes())).run(b.feeds)

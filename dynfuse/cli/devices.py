@@ -52,8 +52,8 @@ def _probed(target: str, describe: Callable[[], str]) -> dict[str, object]:
 @options.as_json
 def devices(as_json: bool) -> None:
     """List the targets that this machine can run, and what the others lack."""
-    probes = {"cpu": _this_cpu, **{name: partial(_named_cpu, name) for name in CPU_TARGETS}, "opencl": _opencl}
-    rows = [_probed(target, describe) for target, describe in probes.items()]
+    named_cpus = [_probed(name, partial(_named_cpu, name)) for name in CPU_TARGETS]
+    rows = [_probed("cpu", _this_cpu), *named_cpus, _probed("opencl", _opencl)]
     if as_json:
         print_json(rows)
         return

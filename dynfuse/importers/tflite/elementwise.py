@@ -69,8 +69,8 @@ def _clamp(node: Node) -> Tensor:
 def _function(node: Node) -> Tensor:
     kind = node.operator.kind
     function = "gelu_tanh" if kind == "GELU" and node["Approximate"] else kind.lower()
-    if node.x.quant is None:
-        return node.graph.activation(node.x, function, node["Alpha"] if kind == "LEAKY_RELU" else None)
+    if node.x.quant is None or kind == "NEG":  # LiteRT negates stored values
+        return node.graph.activation(node.stored(node.x), function, node["Alpha"] if kind == "LEAKY_RELU" else None)
     node.require_bytes(node.x)
     return fixed_point.tabulated(node, function)
 

@@ -106,7 +106,7 @@ class TfliteFile:
         )
         for operator in operators:
             try:
-                node = Node(draft, operator, [x and tensors[x] for x in operator.inputs], batch)
+                node = Node(draft, operator, [tensors[x] if x else None for x in operator.inputs], batch)
                 tensors.update(zip(operator.outputs, _translate(draft, node), strict=True))
             except Error as problem:
                 raise Error(f"{operator.kind} {operator.name!r}: {problem}") from None

@@ -74,7 +74,7 @@ def _hard_swish(node: Node, steps: Array) -> Array:
 def _leaky_relu(node: Node, steps: Array) -> Array:
     scale, result = node.x.type.scale, node.result_type.scale
     below = _scaled(MATHS, steps, scale * node["Alpha"] / result)
-    return np.where(steps >= 0, _scaled(MATHS, steps, scale / result), below)
+    return np.asarray(np.where(steps >= 0, _scaled(MATHS, steps, scale / result), below))
 
 
 def _abs(node: Node, steps: Array) -> Array:
@@ -94,11 +94,17 @@ def _rsqrt(node: Node, steps: Array) -> Array:
     return np.where(steps > 0, _scaled(MATHS, inverse, scale / 2**20), 256)
 
 
-IN_INTEGERS: dict[str, Callable[[Node, Array], Array]] = {
+def _sqrt(node: Node, steps: Array) -> Array:
+    """Truncated, not rounded."""
+    return _rounded(np.trunc(np.sqrt(steps.astype(f32) * f32(node.x.type.scale)) / f32(node.result_type.scale)))
+
+
+OWN_ARITHMETIC: dict[str, Callable[[Node, Array], Array]] = {
     "hard_swish": _hard_swish,
     "leaky_relu": _leaky_relu,
     "abs": _abs,
     "rsqrt": _rsqrt,
+    "sqrt": _sqrt,
 }
 
 
@@ -109,8 +115,8 @@ def _table(node: Node, x: Tensor, steps: Array, name: str) -> Tensor:
 def tabulated(node: Node, function: str) -> Tensor:
     x = node.x
     with np.errstate(all="ignore"):
-        if function in IN_INTEGERS:
-            steps = IN_INTEGERS[function](node, _stored_values(x.type) - x.type.zero_point)
+        if function in OWN_ARITHMETIC:
+            steps = OWN_ARITHMETIC[function](node, _stored_values(x.type) - x.type.zero_point)
         else:
             real = reference.tabulate(x.type, [Dequantize(), Activation.of(function)])
             steps = _rounded(real * (1 / f32(node.result_type.scale)))

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import tflite
+import tflite  # type: ignore[import-untyped]
 
 from dynfuse.ir.dag import MAX_TENSORS, Dims
 from dynfuse.ir.errors import Error, require
