@@ -11,6 +11,7 @@ from onnx.backend import base
 
 import dynfuse as df
 from dynfuse.importers.onnx import OnnxFile
+from dynfuse.ir.dag import check_shapes
 from dynfuse.ir.errors import require
 from dynfuse.ir.types import Shape
 
@@ -45,6 +46,7 @@ class PreparedModel(base.BackendRep):
 
     def _compile(self, shapes: tuple[Shape, ...], values: tuple[bytes, ...]) -> "df.Model":
         named = dict(zip(self._ports, shapes, strict=True))
+        check_shapes({name: port.shape for name, port in self._ports.items()}, named)
         bound = {
             name: np.frombuffer(value, self._ports[name].dtype).reshape(named[name])
             for name, value in zip(self._deciding, values, strict=True)

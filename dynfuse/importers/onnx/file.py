@@ -69,10 +69,11 @@ class OnnxFile:
         outputs: Sequence[str] | None = None,
         bound: Mapping[str, Array] | None = None,
     ) -> Graph:
-        """`shapes` must fix every dynamic input. Inputs in `bound` become constants."""
+        """`shapes` must fix every dynamic input, and may resize the others. Inputs in `bound` become constants."""
         outputs, bound = self.output_names if outputs is None else outputs, bound or {}
         nodes = self._needed(outputs)
-        check_shapes({port.name: port.shape for port in self.inputs}, shapes)
+        dynamic = {port.name: port.shape for port in self.inputs if any(isinstance(n, str) for n in port.shape)}
+        check_shapes(dynamic, {name: shape for name, shape in shapes.items() if name in dynamic})
         translation = Translation(nodes, outputs, self._opset, {**self._weights, **bound}, self._defined)
         for port in self.inputs:
             shape = shapes.get(port.name, port.shape)
