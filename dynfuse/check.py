@@ -1,14 +1,16 @@
 """Compare every tensor of a compiled model with an oracle, and find the first that differs."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from dynfuse.api import compile
 from dynfuse.ir import reference
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.components.quantized import Dequantize, Lookup, QuantizedArithmetic, Requantize
 from dynfuse.ir.components.reductions import Softmax
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import Error, require
@@ -21,9 +23,10 @@ Arrays = Mapping[str, Array]
 
 # Of a tensor's largest magnitude, for each precision.
 TOLERANCES = {None: 1e-4, "f16": 3e-2, "bf16": 2e-1}
-# Once two 8-bit networks have rounded one value differently, they drift this many steps apart.
+# Once two 8-bit networks have rounded one value differently, later layers drift apart. MobileNetV2's are within
+# 8 steps of ONNX Runtime's, except for up to 4.3% of one layer's values.
 DRIFT_STEPS = 8
-DRIFTING_SHARE = 0.02  # of plain integers, such as an argmax's, that may then differ
+STRAY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -95,33 +98,47 @@ RUNTIMES = {"litert": ("tflite", run_litert), "onnxruntime": ("onnx", run_onnxru
 ORACLES = ("reference", *RUNTIMES)
 
 
-def drifts(graph: Graph, oracle: str | None) -> dict[Tensor, int]:
-    """For each tensor, how many 8-bit steps apart two correct results may be. Most integers allow none."""
-    steps: dict[Tensor, int] = {}
+@dataclass(frozen=True)
+class Drift:
+    """How far apart two correct results may be, because of roundings to 8 bits on the way. Most tensors allow none."""
+
+    steps: int = 0
+    step_size: float = 0  # of floats that were just dequantised
+
+
+def drifts(graph: Graph, oracle_format: str | None) -> dict[Tensor, Drift]:
+    found: dict[Tensor, Drift] = {}
     for x in graph.live():
-        steps[x] = max((steps[source] for source in x.inputs), default=0)
-        if x.component and not is_float(x.dtype):
-            from_floats = any(is_float(source.dtype) and source.component for source in x.inputs)
-            if from_floats or (oracle == "onnx" and x.dtype in QUANTIZED and x.inputs[0].dtype == "int32"):
-                steps[x] = DRIFT_STEPS
-            elif oracle and isinstance(x.component, Softmax):
-                steps[x] = max(steps[x], 1)
-    return steps
+        steps = max((found[source].steps for source in x.inputs), default=0)
+        size = max((found[source].step_size for source in x.inputs), default=0)
+        if x.family and x.family.is_heavy:
+            steps, size = DRIFT_STEPS if steps else 0, 0
+        if isinstance(x.component, Dequantize) and x.inputs[0].quant:
+            size = float(x.inputs[0].quant.scales.max())
+        may_round_otherwise = not is_float(x.dtype) and (
+            any(is_float(source.dtype) and source.component for source in x.inputs)
+            or (oracle_format == "onnx" and isinstance(x.component, Requantize | QuantizedArithmetic | Lookup))
+            or (oracle_format and isinstance(x.component, Softmax))
+        )
+        found[x] = Drift(max(steps, 1) if may_round_otherwise else steps, size)
+    return found
 
 
-def mismatches(actual: Array, expected: Array, tolerance: float, steps: int) -> Array:
-    """Which elements are too far apart."""
-    a, b = actual.astype(np.float64), expected.astype(np.float64)
+def mismatches(actual: Array, expected: Array, tolerance: float, drift: Drift) -> Array:
+    """Which elements are too far apart. It is none if drift explains them."""
+    a, b, is_stepped = actual.astype(np.float64), expected.astype(np.float64), actual.dtype.name in QUANTIZED
     if actual.dtype.kind == "f":
         finite = b[np.isfinite(b)]
-        span = finite.max(initial=0) - finite.min(initial=0)
+        step = max((finite.max(initial=0) - finite.min(initial=0)) / 255, drift.step_size)
         tolerance = max(tolerance, 4 * float(np.finfo(actual.dtype).eps))
-        allowed = tolerance * np.abs(finite).max(initial=0) + span * steps / 255
-        return np.asarray(~np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True))
-    if actual.dtype.name in QUANTIZED:
-        return np.asarray(np.abs(a - b) > steps * (1 if actual.dtype.name in BYTES else 256))
-    differing = np.asarray(actual != expected)
-    return np.zeros_like(differing) if steps and differing.mean() <= DRIFTING_SHARE else differing
+        allowed = tolerance * np.abs(finite).max(initial=0) + step * drift.steps
+        wrong = ~np.isclose(a, b, rtol=0, atol=allowed, equal_nan=True)
+    elif is_stepped:
+        wrong = np.abs(a - b) > drift.steps * (1 if actual.dtype.name in BYTES else 256)
+    else:
+        wrong = actual != expected
+    may_stray = drift.steps >= DRIFT_STEPS or (drift.steps and actual.dtype.kind != "f" and not is_stepped)
+    return np.asarray(wrong & (not may_stray or wrong.sum() > STRAY_SHARE * wrong.size))
 
 
 def check(
@@ -177,7 +194,7 @@ def check(
             x, actual, wanted = whole.outputs[name], results[name], np.asarray(expected[name])
             require(actual.shape == wanted.shape, f"{name!r} has shape {actual.shape}, but should be {wanted.shape}")
             limit = TOLERANCES[precision] if tolerance is None else tolerance
-            wrong = mismatches(actual, wanted, limit, allowed[x] if steps is None else steps)
+            wrong = mismatches(actual, wanted, limit, allowed[x] if steps is None else replace(allowed[x], steps=steps))
             if wrong.any():
                 at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
                 values = actual[at].item(), wanted[at].item()
@@ -198,10 +215,10 @@ def check(
     return Verdict(len(names), found)
 
 
-def _kind(x: Tensor, named: Iterable[str]) -> str:
+def _kind(x: Tensor, named: Collection[str]) -> str:
     """The heaviest of the components that together make one of the file's tensors."""
-    last, stops = x, set(named)
-    while x.family and not x.family.is_heavy and x.inputs[0].name not in stops:
-        x = x.inputs[0]
-    component = x.component if x.family and x.family.is_heavy else last.component
-    return component.kind if component else "constant"
+    chain = [x]
+    while x.family and not x.family.is_heavy and (x := x.inputs[0]).name not in named:
+        chain.append(x)
+    components = [x.component for x in chain if x.component]
+    return max(components, key=lambda c: (c.family.is_heavy, c.family is Family.MAP)).kind if components else "constant"

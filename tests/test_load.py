@@ -213,3 +213,10 @@ def test_a_warm_start_parses_nothing(saved, is_open):
         "*{'onnx', 'tflite', 'networkx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).split() == ["12.0"]
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2_1.0_224_quant.tflite", "mobilenetv2_100.onnx"])
+def test_a_model_exported_for_one_item_takes_a_batch(name, shared):
+    ((key, x),) = df.load(shared / "models" / name).inputs.items()
+    graph = df.load(shared / "models" / name, shapes={key: (8, *x.shape[1:])})
+    assert [y.shape[0] for y in graph.outputs.values()] == [8]

@@ -48,8 +48,3 @@ def test_the_compiled_model_matches_litert(name, shared):
     assert differences({exact: actual[exact]}, expected) == []
     for output, x in graph.outputs.items():
         np.testing.assert_allclose(actual[output].astype(float), expected[output], rtol=0, atol=1 if x.quant else 1e-5)
-
-
-def test_a_model_written_for_one_item_takes_a_batch(shared):
-    graph = df.load(shared / f"models/{MOBILENETS[0]}.tflite", shapes={"input": (8, 224, 224, 3)})
-    assert [x.shape for x in graph.outputs.values()] == [(8, 1001)]

@@ -28,6 +28,7 @@ class Call:
     opset: int
     values: Mapping[str, Value]
     wanted: Container[str]
+    batch: int  # how many items the model is given, where the file was written for one
 
     def __getitem__(self, attribute: str) -> Any:
         return self.node.attributes[attribute]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from dynfuse.importers.batch import items_given
 from dynfuse.importers.onnx import reading
 from dynfuse.importers.onnx.integers import in_integers
 from dynfuse.importers.onnx.operators import OPERATORS
@@ -74,7 +75,8 @@ class OnnxFile:
         nodes = self._needed(outputs)
         dynamic = {port.name: port.shape for port in self.inputs if any(isinstance(n, str) for n in port.shape)}
         check_shapes(dynamic, {name: shape for name, shape in shapes.items() if name in dynamic})
-        translation = Translation(nodes, outputs, self._opset, {**self._weights, **bound}, self._defined)
+        constants, batch = {**self._weights, **bound}, items_given(self.inputs, shapes)
+        translation = Translation(nodes, outputs, self._opset, constants, self._defined, batch)
         for port in self.inputs:
             shape = shapes.get(port.name, port.shape)
             require(

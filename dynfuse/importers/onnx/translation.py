@@ -25,8 +25,9 @@ class Translation:
         opset: int,
         constants: Mapping[str, Array],
         file_names: Container[str],
+        batch: int,
     ) -> None:
-        self.graph = Graph()
+        self.graph, self.batch = Graph(), batch
         self.nodes, self.outputs, self.opset, self.file_names = nodes, outputs, opset, file_names
         self.values: dict[str, Value] = dict(constants)
         self.wanted = {*outputs, *(name for node in nodes for name in node.inputs if name)}
@@ -64,7 +65,7 @@ class Translation:
 
     def _translate(self, node: Node) -> None:
         operator, start = OPERATORS[node.operator], len(self.graph.tensors)
-        result = operator.translate(Call(self.graph, node, self.opset, self.values, self.wanted))
+        result = operator.translate(Call(self.graph, node, self.opset, self.values, self.wanted, self.batch))
         values = [result] if isinstance(result, Placed | np.ndarray) else result
         results = {name: value for name, value in zip(node.outputs, values, strict=False) if name}
         if operator.folds and not any(isinstance(self.values[name], Placed) for name in node.inputs if name):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from dynfuse.importers.batch import items_given
 from dynfuse.importers.tflite import elementwise, layers, movement, reductions  # noqa: F401 (they fill the table)
 from dynfuse.importers.tflite.node import TRANSLATIONS, Node
 from dynfuse.importers.tflite.reader import FileTensor, Operator, read
@@ -101,9 +102,7 @@ class TfliteFile:
         for x in constants:
             if x not in tensors and x.value is not None:
                 tensors[x] = draft.constant(x.value, quant=x.quant, name=x.name)
-        batch = max(
-            (tensors[x].type.shape[0] for x in self._subgraph.inputs if x.dims[:1] in [(1,), ("?",)]), default=1
-        )
+        batch = items_given(self.inputs, shapes)
         for operator in operators:
             try:
                 node = Node(draft, operator, [tensors[x] if x else None for x in operator.inputs], batch)

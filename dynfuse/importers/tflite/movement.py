@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dynfuse.importers.batch import keeping_batch
 from dynfuse.importers.tflite import fixed_point
 from dynfuse.importers.tflite.node import Node, translates
 from dynfuse.ir import composites
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Maths, Operand
-from dynfuse.ir.types import MAX_RANK, dense_strides, normal_axis
+from dynfuse.ir.types import dense_strides, normal_axis
 
 MAX_RANGE = 2**24
 
@@ -35,14 +36,7 @@ def _reshape(node: Node) -> Tensor:
         shape = node.integers(1)
     else:
         shape = [] if node["NewShape"] in (0, [0]) else node["NewShape"]  # old files spell a scalar's shape as [0]
-    require(len(shape) <= MAX_RANK, f"rank {len(shape)} is past the limit of {MAX_RANK}")
-    if (
-        shape[:1] == [1]
-        and node.x.type.shape[:1] == (node.batch,)
-        and math.prod(shape) * node.batch == node.x.type.size
-    ):
-        shape = [node.batch, *shape[1:]]  # converters write the batch of 1 into the shape
-    return _reshaped(node, node.x, shape)
+    return _reshaped(node, node.x, keeping_batch(shape, node.x.type.shape, node.batch))
 
 
 @translates("SQUEEZE")

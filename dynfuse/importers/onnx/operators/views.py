@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
+from dynfuse.importers.batch import keeping_batch
 from dynfuse.importers.onnx.call import Call, distinct_axes, operator
 from dynfuse.importers.onnx.layout import Placed, channels_last, leader, reshape
 from dynfuse.ir import composites, reference
@@ -26,7 +27,7 @@ def reshape_to(call: Call) -> Placed:
         shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
     if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0:
         shape[shape.index(-1)] = math.prod(x.shape) // rest
-    return x.reshaped(shape)
+    return x.reshaped(keeping_batch(shape, x.shape, call.batch))
 
 
 @operator("Flatten")
