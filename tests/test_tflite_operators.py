@@ -314,6 +314,15 @@ def keypoint_decoding(b, dtype):
 
 
 @case("float32")
+def spectrogram(b, dtype):
+    """As YAMNet begins."""
+    for width in (50, 70):
+        spectrum = b.op("RFFT2D", [b.input((6, 1, width)), [1, 64]], "complex64", output=False)
+        b.op("COMPLEX_ABS", [b.op("RESHAPE", [spectrum, [2, 3, 33]], output=False)], dtype)
+    b.op("COMPLEX_ABS", [b.op("SQUEEZE", [spectrum], options="Squeeze", output=False)], dtype)
+
+
+@case("float32")
 def half_and_sparse_weights(b, dtype):
     """Blocks of 1 x 4, with only some blocks of each row stored."""
     weights = b.constant(b.random((3, 4), "float16"))

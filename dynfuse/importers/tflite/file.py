@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dynfuse.importers.batch import items_given
-from dynfuse.importers.tflite import elementwise, layers, movement, reductions  # noqa: F401 (they fill the table)
-from dynfuse.importers.tflite.node import TRANSLATIONS, Node
+from dynfuse.importers.tflite import elementwise, layers, movement, reductions, spectra  # noqa: F401 (fill the table)
+from dynfuse.importers.tflite.node import COMPLEX, TRANSLATIONS, Node
 from dynfuse.importers.tflite.reader import FileTensor, Operator, read
 from dynfuse.ir import reference
 from dynfuse.ir.components.base import Component
@@ -63,13 +63,14 @@ class TfliteFile:
         for operator in subgraph.operators:
             if varying.intersection(operator.inputs):
                 varying.update(operator.outputs)
-        self.tensor_names = [x.name for x in results if x in varying]
+        self.tensor_names = [x.name for x in results if x in varying and x.dtype != COMPLEX]
 
     def _needed(self, outputs: Sequence[str] | None) -> tuple[list[FileTensor], list[Operator]]:
         """The tensors of these names, and the operators that lead to them."""
         names = self.output_names if outputs is None else outputs
         for name in names:
             require(name in self._by_name, f"there is no tensor named {name!r}")
+            require(self._by_name[name].dtype != COMPLEX, f"{name!r} is complex, so it cannot be an output")
         wanted = [self._by_name[name] for name in names]
         needed: set[FileTensor | None] = set(wanted)
         operators = []
@@ -105,6 +106,7 @@ class TfliteFile:
         batch = items_given(self.inputs, shapes)
         for operator in operators:
             try:
+                require(tensors.keys() >= set(filter(None, operator.inputs)), "nothing computes one of its inputs")
                 node = Node(draft, operator, [tensors[x] if x else None for x in operator.inputs], batch)
                 tensors.update(zip(operator.outputs, _translate(draft, node), strict=True))
             except Error as problem:
@@ -121,7 +123,8 @@ def _refusal(operator: Operator) -> str | None:
     for x in filter(None, (*operator.inputs, *operator.outputs)):
         if x.is_variable:
             return f"{operator.kind} on a variable"
-        if x.dtype not in DTYPES or (x.dtype == "int16" and x.quant and operator.kind in layers.CONTRACTIONS):
+        is_held = x.dtype in DTYPES or (x.dtype == COMPLEX and operator.kind in spectra.TAKES_COMPLEX)
+        if not is_held or (x.dtype == "int16" and x.quant and operator.kind in layers.CONTRACTIONS):
             return f"{operator.kind} on {x.dtype}"
     return None
 
@@ -131,8 +134,10 @@ def _translate(draft: _Draft, node: Node) -> list[Tensor]:
     made = TRANSLATIONS[node.operator.kind](node)
     results = made if isinstance(made, list) else [made]
     require(len(results) == len(declared), f"it has {len(results)} results, but the file lists {len(declared)}")
+    is_complex = node.operator.kind == "RFFT2D" or (node.is_complex and node.operator.kind != "COMPLEX_ABS")
     for i, stated in enumerate(declared):
-        require(results[i].dtype == stated.dtype, f"it gives {results[i].dtype}, but the file says {stated.dtype}")
+        dtype = COMPLEX if is_complex else results[i].dtype
+        require(dtype == stated.dtype, f"it gives {dtype}, but the file says {stated.dtype}")
         results[i] = draft.reinterpret(results[i], stated.quant)
         draft.rename(results[i], stated.name)
     return results

@@ -12,7 +12,7 @@ from dynfuse.ir import composites
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Maths, Operand
-from dynfuse.ir.types import dense_strides, normal_axis
+from dynfuse.ir.types import MAX_RANK, dense_strides, normal_axis
 
 MAX_RANGE = 2**24
 
@@ -36,6 +36,9 @@ def _reshape(node: Node) -> Tensor:
         shape = node.integers(1)
     else:
         shape = [] if node["NewShape"] in (0, [0]) else node["NewShape"]  # old files spell a scalar's shape as [0]
+    require(len(shape) <= MAX_RANK, f"rank {len(shape)} is past the limit of {MAX_RANK}")
+    if node.is_complex:
+        shape = [*shape[:-1], max(2 * math.prod(shape[-1:]), -1)]
     return _reshaped(node, node.x, keeping_batch(shape, node.x.type.shape, node.batch))
 
 

@@ -10,6 +10,7 @@ from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.types import BYTES, Array, Shape, TensorType, is_float, normal_axis
 
+COMPLEX = "complex64"
 # Real bounds, by the number of an ActivationFunctionType.
 FUSED_ACTIVATIONS = {1: (0, None), 2: (-1, 1), 3: (0, 6)}
 
@@ -36,6 +37,11 @@ class Node:
     @property
     def x(self) -> Tensor:
         return self.input(0)
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether the first input is. See `spectra` for how it is held."""
+        return any(x and x.dtype == COMPLEX for x in self.operator.inputs[:1])
 
     def optional(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None

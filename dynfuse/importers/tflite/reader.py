@@ -85,7 +85,8 @@ def _subgraph(model: Table, data: bytes) -> Subgraph:
     require(count <= MAX_TENSORS, f"its {count} tensors or operators are past the limit of {MAX_TENSORS}")
     inputs, outputs = _list(graph.InputsAsNumpy()), _list(graph.OutputsAsNumpy())
     names = _unique_names([graph.Tensors(i).Name() for i in range(graph.TensorsLength())], inputs + outputs)
-    tensors = [_tensor(model, data, graph.Tensors(i), name, i in inputs) for i, name in enumerate(names)]
+    fed = set(inputs)
+    tensors = [_tensor(model, data, graph.Tensors(i), name, i in fed) for i, name in enumerate(names)]
     require(outputs, "it has no outputs")
     return Subgraph(
         [_pick(tensors, index) for index in inputs],
@@ -155,7 +156,7 @@ def _value(stored: Array, shape: tuple[int, ...], dtype: str, sparsity: Table) -
     places = _sparse_places(sparsity, shape) if sparsity else None
     wanted = (math.prod(shape) if places is None else len(places)) * np.dtype(dtype).itemsize
     require(len(stored) == wanted, f"{dtype}{list(shape)} needs {wanted} bytes of data, not {len(stored)}")
-    values = np.require(stored.view(dtype), requirements="A")
+    values = stored.view(dtype)
     if places is None:
         return values.reshape(shape)
     dense = np.zeros(shape, dtype)
