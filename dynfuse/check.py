@@ -1,7 +1,6 @@
 """Compare every tensor of a compiled model with an oracle, and find the first that differs."""
 
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,13 +12,14 @@ from dynfuse.ir.components.base import Family
 from dynfuse.ir.components.quantized import Dequantize, Lookup, QuantizedArithmetic, Requantize
 from dynfuse.ir.components.reductions import Softmax
 from dynfuse.ir.dag import Tensor
-from dynfuse.ir.errors import Error, require
+from dynfuse.ir.errors import require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.types import BYTES, QUANTIZED, Array, is_float
 from dynfuse.load import load
 from dynfuse.model import Model
+from dynfuse.peers import PEERS, Arrays
 
-Arrays = Mapping[str, Array]
+ORACLES = ("reference", *(name for name, peer in PEERS.items() if peer.exact))
 
 # Of a tensor's largest magnitude, for each precision.
 TOLERANCES = {None: 1e-4, "f16": 3e-2, "bf16": 2e-1}
@@ -45,57 +45,6 @@ class Difference:
 class Verdict:
     compared: int
     difference: Difference | None
-
-
-def run_litert(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
-    """With its reference kernels: its default ones round differently."""
-    try:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType  # type: ignore[import-untyped]
-    except ModuleNotFoundError:
-        raise Error("comparing with LiteRT needs it installed; run: pip install ai-edge-litert") from None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            interpreter = Interpreter(
-                model_content=path.read_bytes(),
-                experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-                experimental_preserve_all_tensors=True,
-            )
-        ports = list(zip(interpreter.get_input_details(), inputs.values(), strict=True))
-        for port, array in ports:
-            interpreter.resize_tensor_input(port["index"], array.shape)
-        interpreter.allocate_tensors()
-        for port, array in ports:
-            interpreter.set_tensor(port["index"], array.view(port["dtype"]))
-        interpreter.invoke()
-        # Where a name is repeated it belongs to an output, or else to the first tensor that has it.
-        details = [*reversed(interpreter.get_tensor_details()), *interpreter.get_output_details()]
-        indices = {x["name"]: x["index"] for x in details}
-        return {name: interpreter.get_tensor(indices[name]) for name in names if name in indices}
-    except (RuntimeError, ValueError) as problem:
-        raise Error(f"LiteRT cannot run {path}: {problem}") from None
-
-
-def run_onnxruntime(path: Path, inputs: Arrays, names: Sequence[str]) -> Arrays:
-    """With its optimiser off, so that each node runs as the file states it."""
-    try:
-        import onnx
-        import onnxruntime  # type: ignore[import-untyped]
-    except ModuleNotFoundError:
-        raise Error("comparing with ONNX Runtime needs it installed; run: pip install onnxruntime") from None
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
-    try:
-        model = onnx.load(path, "protobuf")
-        del model.graph.output[:]
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(names, session.run(list(names), dict(inputs)), strict=True))
-    except Exception as problem:  # its exceptions share no narrower base
-        raise Error(f"ONNX Runtime cannot run {path}: {problem}") from None
-
-
-RUNTIMES = {"litert": ("tflite", run_litert), "onnxruntime": ("onnx", run_onnxruntime)}
-ORACLES = ("reference", *RUNTIMES)
 
 
 @dataclass(frozen=True)
@@ -141,6 +90,16 @@ def mismatches(actual: Array, expected: Array, tolerance: float, drift: Drift) -
     return np.asarray(wrong & (not may_stray or wrong.sum() > STRAY_SHARE * wrong.size))
 
 
+def wrong_outputs(graph: Graph, actual: Arrays, expected: Arrays, precision: str | None) -> list[str]:
+    """Where two of dynfuse's own results, such as a model's and the reference's, are too far apart."""
+    allowed = drifts(graph, None)
+    return [
+        name
+        for name, x in graph.outputs.items()
+        if mismatches(actual[name], expected[name], TOLERANCES[precision], allowed[x]).any()
+    ]
+
+
 def check(
     path: Path,
     inputs: Arrays,
@@ -177,9 +136,9 @@ def check(
     elif against == "reference":
         expected = reference.run(whole, inputs)
     else:
-        file_format, run = RUNTIMES[against]
+        (file_format,) = PEERS[against].formats
         require(file_format == graph.source.format, f"{against} runs {file_format} files, and {path} is not one")
-        expected = run(path, inputs, names)
+        expected = PEERS[against].tensors(path, inputs, names)
     names = [name for name in names if name in expected]
     allowed = drifts(whole, None if against == "reference" else graph.source.format)
 

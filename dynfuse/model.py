@@ -74,8 +74,12 @@ class Model:
 
     def time_kernels(self, *inputs: Any, repeats: int = 100) -> list[float]:
         """Each kernel's median time in seconds, measured inside whole inferences."""
+        return [float(x) for x in np.median(self.kernel_seconds(*inputs, repeats=repeats), axis=0)]
+
+    def kernel_seconds(self, *inputs: Any, repeats: int = 100) -> Array:
+        """Every time that `time_kernels` takes the median of, as (repeats, kernels)."""
         require(isinstance(repeats, int) and repeats > 0, f"repeats must be a whole number from 1 up, not {repeats!r}")
-        return [float(x) for x in np.median(self._runner(inputs).time_kernels(inputs, repeats), axis=0)]
+        return self._runner(inputs).time_kernels(inputs, repeats)
 
     def run_kernel(self, kernel: Kernel | int, *tensors: Array, window: Sequence[int] | None = None) -> None:
         """Run one CPU kernel alone, in place on an array for each of its `arguments`.

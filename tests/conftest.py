@@ -62,6 +62,7 @@ def skip_unless(*needs):
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime otherwise reports its use over the network
     config.addinivalue_line("markers", "needs(*needs): skip where one of these is missing; see tests/conftest.py")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment, and so share the folder
         folder = tempfile.mkdtemp(prefix="dynfuse-tests-")

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
@@ -28,6 +28,29 @@ def progress(step: str) -> Iterator[Callable[[str], object]]:
 def printable(text: object) -> str:
     """Names and labels come from files, and must not steer the terminal."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """A heading that starts with ">" is of a column that lines up on the right. In a pipe, nothing is wrapped."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        is_number = heading.startswith(">")
+        table.add_column(heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if title:
+        click.secho(f"\n{printable(title)}", bold=True)
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
 def print_json(report: object) -> None:

@@ -2,16 +2,19 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import click
 import numpy as np
 
 from dynfuse import photos
+from dynfuse.cli import options
 from dynfuse.cli.options import together
+from dynfuse.ir.dag import check_shapes
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.program import Port
@@ -35,6 +38,8 @@ photo_options = together(
     click.option("--crop", is_flag=True, help="Cut the photo to the model's proportions instead of stretching it."),
     click.option("--bgr", is_flag=True, help="Put the blue channel first."),
 )
+# A command takes `files` and `**photo_options`, and hands them to `loaded_with_inputs`.
+one_inference = together(click.argument("files", nargs=-1, type=options.PATH), photo_options)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,25 @@ def read_arrays(path: Path) -> dict[str, Array]:
         raise Error(f"{path}: cannot read it: {problem.strerror}") from None
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error):
         raise Error(f"{path}: it is incomplete, or is not a .npy or .npz file of numbers") from None
+
+
+def loaded_with_inputs(
+    model: Path,
+    shapes: options.NamedShapes,
+    tensors: Sequence[str],
+    files: Sequence[Path],
+    photo_options: Mapping[str, Any],
+) -> tuple[Graph, dict[str, Array]]:
+    """A static graph and the arrays of one inference, which are random if there are no files."""
+    if not files:
+        graph = options.loaded_static(model, shapes, tensors)
+        return graph, random_inputs(input_ports(graph))
+    reader = Reader(input_ports(options.loaded(model, shapes, tensors)), **photo_options)
+    runs = reader.runs(files)
+    require(len(runs) == 1, f"give the files of one inference, not of {len(runs)}")
+    arrays = reader.read(runs[0])
+    check_shapes({port.name: port.shape for port in reader.ports}, {name: x.shape for name, x in arrays.items()})
+    return options.loaded(model, [(name, x.shape) for name, x in arrays.items()], tensors), arrays
 
 
 def input_ports(graph: Graph) -> list[Port]:

@@ -1,5 +1,6 @@
 """The arguments and options that commands share, and the graph that they describe."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -58,6 +59,20 @@ threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  
 fuse = click.option("--fuse/--no-fuse", default=True, help="--no-fuse gives one kernel for each component.")
 precision = click.option("--precision", type=click.Choice(["f16", "bf16"]), help="Keep float tensors in 16 bits.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def seconds(default: float, meaning: str) -> Decorator:
+    def checked(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise ValueError(f"{text} must be a number above 0")
+        return float(text)
+
+    return click.option("--seconds", type=checked, metavar="N", default=default, show_default=True, help=meaning)
+
+
+def require_apart(output: Path | None, *inputs: Path) -> None:
+    is_taken = output and output.resolve() in [path.resolve() for path in inputs]
+    require(not is_taken, f"writing {output} would overwrite an input; name another file")
 
 
 def loaded(model: Path, shapes: NamedShapes, tensors: Sequence[str]) -> LoadedGraph:
