@@ -7,18 +7,19 @@ from functools import partial
 
 import numpy as np
 
+from dynfuse.fusion.steering import WEIGHTED
+from dynfuse.fusion.steering import with_settings as with_settings
+from dynfuse.fusion.unfolding import pack_weights, unfold_image
 from dynfuse.ir import reference
 from dynfuse.ir.components import views
 from dynfuse.ir.components.base import Component
-from dynfuse.ir.components.contractions import Contraction, Conv2d, Gemm
-from dynfuse.ir.components.maps import Activation, Arithmetic, Cast, Clamp, Copy
+from dynfuse.ir.components.contractions import Conv2d, Gemm
+from dynfuse.ir.components.maps import Activation, Arithmetic, Cast, Clamp
 from dynfuse.ir.components.quantized import Dequantize, Lookup, Quantize, Requantize
 from dynfuse.ir.components.reductions import Reduce
 from dynfuse.ir.components.stencils import DepthwiseConv2d, Pool
 from dynfuse.ir.dag import Tensor
-from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
-from dynfuse.ir.settings import DepthwiseConv2dSettings, Settings
 from dynfuse.ir.types import BYTES, is_float
 from dynfuse.ir.window import Window
 
@@ -26,7 +27,6 @@ Inputs = tuple[Tensor, ...]
 Uses = Mapping[Tensor, int]
 Rewrite = Callable[[Uses, Graph, Tensor, Inputs], Tensor | None]
 
-WEIGHTED = (Conv2d, DepthwiseConv2d, Gemm)
 LARGEST_FOLDED_BROADCAST = 1 << 20  # elements; a larger one stays an index, and takes no space
 
 
@@ -45,27 +45,12 @@ def simplify(graph: Graph, fuse: bool) -> Graph:
         image_reduction_to_pool,
         *(merging if fuse else []),
         pack_weights,
+        unfold_image,
     ]
     for rule in rules:
         uses = Counter([*graph.outputs.values(), *(x for tensor in graph.live() for x in tensor.inputs)])
         graph = graph.rewritten(partial(rule, uses))
     return graph
-
-
-def with_settings(graph: Graph, settings: Mapping[str, Settings]) -> Graph:
-    def steer(new: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
-        if old.name not in settings:
-            return None
-        component, given = old.component, settings[old.name]
-        if not isinstance(component, WEIGHTED):
-            raise Error(f"settings: {old.name!r} is not a convolution or a GEMM, so it takes no settings")
-        require(
-            isinstance(given, DepthwiseConv2dSettings) == isinstance(component, DepthwiseConv2d),
-            f"settings: {component.kind} {old.name!r} cannot take {type(given).__name__}",
-        )
-        return new.apply(replace(component, settings=given), *inputs, name=old.name)  # type: ignore[arg-type]
-
-    return graph.rewritten(steer) if settings else graph
 
 
 def _supersede(graph: Graph, tensor: Tensor, component: Component, *inputs: Tensor) -> Tensor:
@@ -207,20 +192,3 @@ def clamp_into_output_stage(uses: Uses, graph: Graph, old: Tensor, inputs: Input
     if low == high == 0:  # which an output stage reads as no bounds
         return None
     return _supersede(graph, x, replace(x.component, stage=replace(x.component.stage, min=low, max=high)), *x.inputs)
-
-
-def pack_weights(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
-    """Weights that arrive at run time are copied so that output channels lie side by side, as a kernel loads them."""
-    if not isinstance(old.component, Contraction) or (weights := inputs[1]).value is not None:
-        return None
-    if isinstance(old.component, Conv2d):
-        packed = graph.apply(Copy(), graph.transpose(_with_axis(graph, weights), (1, 2, 3, 0)))
-        return graph.adopt(old, [inputs[0], graph.transpose(packed, (3, 0, 1, 2)), *inputs[2:]])
-    transposed = isinstance(weights.component, views.Transpose) and weights.component.axes[-1] != weights.type.rank - 1
-    if transposed:
-        return graph.adopt(old, [inputs[0], graph.apply(Copy(), weights), *inputs[2:]])
-    return None
-
-
-def _with_axis(graph: Graph, weights: Tensor) -> Tensor:
-    return graph.reinterpret(weights, weights.quant.along(0)) if weights.quant else weights

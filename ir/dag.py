@@ -57,6 +57,15 @@ class Tensor:
     def input_types(self) -> tuple[TensorType, ...]:
         return tuple(x.type for x in self.inputs)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it depends on no input."""
+        pending, seen = [self], {self}
+        for x in pending:
+            pending += set(x.inputs) - seen
+            seen.update(x.inputs)
+        return all(x.component or x.value is not None for x in pending)
+
     def __add__(self, other: "Tensor | ArrayLike") -> "Tensor":
         return self.graph.add(self, other)
 
@@ -131,6 +140,41 @@ class Dag:
         tensor.component, tensor.inputs = component, inputs
         return tensor
 
+    def compose(self, kind: str, name: str | None, build: Callable[[], Tensor]) -> Tensor:
+        """One operator of several components: its result is `name`, and the others "name/kind".
+
+        If any is refused, the graph is left as it was.
+        """
+        name, start = self._new_name(name, kind), len(self.tensors)
+        try:
+            result = build()
+        except Error as problem:
+            raise Error(f"{kind} {name!r}: {problem}") from None
+        finally:
+            made = self._take_since(start)
+        for x in made:
+            part = x.component.kind if x.component else "constant"
+            x.name = name if x is result else self.free_name(f"{name}/{part}")
+            self.tensors[x.name] = x
+        return result
+
+    def validate(self, component: str, /, *args: Any, **kwargs: Any) -> list[str]:
+        """The problems that the method of this name would raise for these arguments. The graph does not change."""
+        start, inputs, outputs = len(self.tensors), dict(self.inputs), dict(self.outputs)
+        try:
+            require(callable(getattr(self, component, None)), f"there is no component {component!r}")
+            getattr(self, component)(*args, **kwargs)
+        except Error as problem:
+            return [str(problem)]
+        finally:
+            self._take_since(start)
+            self.inputs, self.outputs = inputs, outputs
+        return []
+
+    def _take_since(self, count: int) -> list[Tensor]:
+        """Remove and return all but the first `count` tensors."""
+        return [self.tensors.popitem()[1] for _ in range(len(self.tensors) - count)][::-1]
+
     def output(self, tensor: Tensor, name: str | None = None) -> Tensor:
         self._require_own([tensor])
         name = tensor.name if name is None else name
@@ -145,10 +189,14 @@ class Dag:
                 raise Error(f"expected a tensor of this graph, not {type(x).__name__}; see Graph.input and .constant")
             require(x.graph is cast("Graph", self), f"tensor {x.name!r} belongs to another graph; see Graph.call")
 
-    def _insert(self, name: str | None, kind: str, infer: Callable[[], TensorType]) -> Tensor:
+    def _new_name(self, name: str | None, kind: str) -> str:
         name = self.free_name(f"{kind}_{len(self.tensors)}") if name is None else name
         require(isinstance(name, str), f"a name must be a str, not {name!r}")
         require(name not in self.tensors, f"the name {name!r} is already used in this graph")
+        return name
+
+    def _insert(self, name: str | None, kind: str, infer: Callable[[], TensorType]) -> Tensor:
+        name = self._new_name(name, kind)
         require(len(self.tensors) < MAX_TENSORS, f"the graph is past the limit of {MAX_TENSORS} tensors")
         try:
             self.tensors[name] = Tensor(cast("Graph", self), name, infer())

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dynfuse.ir import reference
+from dynfuse.ir import gemm, reference
 from dynfuse.ir.components import contractions, maps, quantized, reductions, stencils, views
 from dynfuse.ir.dag import Dag, Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Formula
-from dynfuse.ir.settings import ConvSettings, DepthwiseConv2dSettings, OutputStage, fixed_point
+from dynfuse.ir.settings import ConvSettings, DepthwiseConv2dSettings, GemmInfo, OutputStage, fixed_point
 from dynfuse.ir.types import BYTES, UNKNOWN, Quant, TensorType, dtype_name, integer_range, is_float, normal_axis
 from dynfuse.ir.window import Padding, Pair, Window, integers
 
@@ -38,12 +38,20 @@ class Graph(Dag):
         ceil_mode: bool = False,
         groups: int = 1,
         settings: ConvSettings | None = None,
+        out_channels: int | None = None,
         name: str | None = None,
     ) -> Tensor:
         """`weights` are (out, kh, kw, in / groups). 8-bit operands give int32 sums."""
         require(isinstance(settings, ConvSettings | None), f"conv2d cannot take {type(settings).__name__} as settings")
         conv = contractions.Conv2d(Window.of(stride, dilation, padding, ceil_mode), groups, settings)
-        return self.apply(conv, x, *self._tensors(weights, bias), name=name)
+        _check_out_channels(out_channels, settings)
+        self._require_own([x])
+        operands = self._tensors(weights, bias)
+        if isinstance(settings, GemmInfo):
+            return self.compose(
+                conv.kind, name, lambda: gemm.conv2d(self, conv, settings, x, *operands, outputs=out_channels)
+            )
+        return self.apply(conv, x, *operands, name=name)
 
     def depthwise_conv2d(
         self,
@@ -66,9 +74,23 @@ class Graph(Dag):
         conv = stencils.DepthwiseConv2d(Window.of(stride, dilation, padding, ceil_mode), settings)
         return self.apply(conv, x, *self._tensors(weights, bias), name=name)
 
-    def gemm(self, a: Data, b: Data, bias: Data | None = None, *, name: str | None = None) -> Tensor:
-        """(..., m, k) times (k, n) or (..., k, n)."""
-        return self.apply(contractions.Gemm(), *self._tensors(a, b, bias), name=name)
+    def gemm(
+        self,
+        a: Data,
+        b: Data,
+        bias: Data | None = None,
+        *,
+        info: GemmInfo | None = None,
+        out_channels: int | None = None,
+        name: str | None = None,
+    ) -> Tensor:
+        """(..., m, k) times (k, n) or (..., k, n). `out_channels` is n, for a B whose fixed format has padded it."""
+        require(isinstance(info, GemmInfo | None), f"gemm takes a GemmInfo, not {type(info).__name__}")
+        _check_out_channels(out_channels, info)
+        operands = self._tensors(a, b, bias)
+        if info:
+            return self.compose("gemm", name, lambda: gemm.gemm(self, info, *operands, outputs=out_channels))
+        return self.apply(contractions.Gemm(), *operands, name=name)
 
     def pool2d(
         self,
@@ -365,6 +387,12 @@ class Graph(Dag):
     def _reduced(self, reduction: reductions.Reduction, x: Tensor, keepdims: bool, name: str | None) -> Tensor:
         result = self.apply(reduction, x, name=name if keepdims else None)
         return result if keepdims else self.apply(views.DropAxes((), reduction.axes), result, name=name)
+
+
+def _check_out_channels(count: int | None, settings: ConvSettings | None) -> None:
+    if count is not None:
+        require(isinstance(settings, GemmInfo) and settings.fixed_format, "out_channels= is only for a fixed_format")
+        require(isinstance(count, int | np.integer) and count > 0, f"out_channels={count!r} must be a positive integer")
 
 
 def _stored(real: float, x: TensorType) -> int:

@@ -84,7 +84,7 @@ class NumpyMaths:
         return self.constant(table)[index]
 
     def where(self, condition: Operand, a: Operand, b: Operand) -> Operand:
-        chosen = np.where(condition, a, b)
+        chosen = np.asarray(np.where(condition, a, b))
         both_numbers = isinstance(a, int | float) and isinstance(b, int | float)
         return self.constant(chosen) if both_numbers else chosen
 

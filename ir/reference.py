@@ -42,6 +42,13 @@ def trace(graph: Dag, inputs: Mapping[str, Array]) -> dict[Tensor, Array]:
     return values
 
 
+def constant_value(x: Tensor) -> Array:
+    """The value of a tensor that depends on no input."""
+    if x.component is None:
+        return np.asarray(x.value)
+    return evaluate(x.component, x.input_types, [constant_value(source) for source in x.inputs])
+
+
 def evaluate(component: Component, types: Types, arrays: Sequence[Array]) -> Array:
     result = component.result_type(*types)
     if not result.size:
@@ -205,6 +212,9 @@ def _view(component: views.View, types: Types, *arrays: Array) -> Array:
             return array.transpose(axes)
         case views.Slice(slices):
             return np.asarray(array[slices])
+        case views.Patches(rows, columns):
+            down, across = rows.taps() + rows.before, columns.taps() + columns.before
+            return array[:, down[:, None, :, None], across[None, :, None, :]]
         case views.Pad(widths, value):
             return np.pad(array, widths, constant_values=value) if widths else array
         case views.Concat(axis):

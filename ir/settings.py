@@ -1,22 +1,37 @@
 """Settings objects. Fields keep the Arm Compute Library's names, and `None` means "choose for this target"."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dynfuse.ir.components.maps import Activation
 from dynfuse.ir.errors import require
 from dynfuse.ir.types import QUANTIZED, Array, dtype_name, integer_range
+from dynfuse.ir.weight_formats import WeightFormat
+from dynfuse.ir.window import Padding, Pair, Window, integers
 
 VECTOR_SIZES = (1, 2, 3, 4, 8, 16)
 PIXEL_COUNTS = tuple(range(1, 9))
 ROUNDINGS = ("double", "single", "float", "float_away", "integer")
+METHODS = ("im2col", "indirect", "conv")
 
 
-def _check_tile(field: str, value: int | None, allowed: tuple[int, ...]) -> None:
-    require(value is None or value in allowed, f"{field}={value!r} must be None or one of {allowed}")
+def _check_tile(settings: object, field: str, allowed: tuple[int, ...]) -> None:
+    if (value := getattr(settings, field)) is not None:
+        is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+        require(is_whole and value in allowed, f"{field}={value!r} must be None or one of {allowed}")
+        object.__setattr__(settings, field, int(value))
+
+
+def _check_flags(settings: Any) -> None:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type is bool or (field.type == bool | None and value is not None):
+            require(isinstance(value, bool | np.bool_), f"{field.name}={value!r} must be True or False")
 
 
 @dataclass(frozen=True)
@@ -29,8 +44,9 @@ class DepthwiseConv2dSettings:
     is_fma_available: bool | None = None
 
     def __post_init__(self) -> None:
-        _check_tile("n0", self.n0, VECTOR_SIZES)
-        _check_tile("m0", self.m0, PIXEL_COUNTS)
+        _check_tile(self, "n0", VECTOR_SIZES)
+        _check_tile(self, "m0", PIXEL_COUNTS)
+        _check_flags(self)
 
 
 @dataclass(frozen=True)
@@ -44,9 +60,10 @@ class DirectConv2dSettings:
     fast_relaxed_math: bool = False
 
     def __post_init__(self) -> None:
-        _check_tile("m0", self.m0, PIXEL_COUNTS)
-        _check_tile("n0", self.n0, VECTOR_SIZES)
-        _check_tile("k0", self.k0, VECTOR_SIZES)
+        _check_tile(self, "m0", PIXEL_COUNTS)
+        _check_tile(self, "n0", VECTOR_SIZES)
+        _check_tile(self, "k0", VECTOR_SIZES)
+        _check_flags(self)
 
 
 @dataclass(frozen=True)
@@ -131,5 +148,82 @@ def _fits_int32(values: Array) -> bool:
     return bool(values.size and values.dtype.kind in "iu" and values.min() >= -(2**31) and values.max() < 2**31)
 
 
-ConvSettings = DirectConv2dSettings
+@dataclass(frozen=True)
+class PadStrideInfo:
+    """A GEMM's window over an image. The fields mean what `conv2d`'s arguments do."""
+
+    stride: Pair = 1
+    padding: Padding = "valid"
+    ceil_mode: bool = False
+
+    def __post_init__(self) -> None:
+        _check_flags(self)
+        for field in ("stride", "padding"):
+            object.__setattr__(self, field, getattr(self.window, field))
+
+    @property
+    def window(self) -> Window:
+        return Window.of(self.stride, 1, self.padding, self.ceil_mode)
+
+
+@dataclass(frozen=True)
+class GemmInfo:
+    """How a GEMM, or a convolution done as one, reads its operands and finishes. See docs/components.md."""
+
+    method: str | None = None
+    ps_info: PadStrideInfo | None = None
+    activation_info: str | tuple[Any, ...] | None = None  # a name, or (name, a) or (name, a, b)
+    output_stage: OutputStage | None = None
+    negated_offsets: bool = False
+    reinterpret_input_as_3d: bool = False
+    depth_output_gemm3d: bool | int = False  # or the result's height
+    padding_top: int = 0
+    padding_left: int = 0
+    padding_value: float = 0.0
+    fast_mode: bool = False
+    fixed_format: bool = False
+    weight_format: str = "UNSPECIFIED"
+    reshape_b_only_on_first_run: bool = True
+    transpose_b: bool = False
+
+    def __post_init__(self) -> None:
+        _check_flags(self)
+        if self.method is not None:
+            require(str(self.method).lower() in METHODS, f"method={self.method!r} must be None or one of {METHODS}")
+            object.__setattr__(self, "method", self.method.lower())
+        for field, wanted in (("ps_info", PadStrideInfo), ("output_stage", OutputStage)):
+            value = getattr(self, field)
+            require(value is None or isinstance(value, wanted), f"{field} takes a df.{wanted.__name__}, not {value!r}")
+        if self.activation_info is not None:
+            require(
+                isinstance(self.activation_info, str | tuple) and self.activation,
+                f"activation_info={self.activation_info!r} must be a name, (name, a) or (name, a, b)",
+            )
+        integers("padding_top and padding_left", (self.padding_top, self.padding_left), 2, least=0)
+        require(
+            isinstance(self.depth_output_gemm3d, int | np.integer) and self.depth_output_gemm3d >= 0,
+            f"depth_output_gemm3d={self.depth_output_gemm3d!r} must be True, False or the result's height",
+        )
+        require(isinstance(self.padding_value, Real), f"padding_value={self.padding_value!r} must be a number")
+        if not self.fixed_format:
+            require(self.weight_format == "UNSPECIFIED", "weight_format has no effect without fixed_format=True")
+            return
+        WeightFormat.named(self.weight_format)
+        require(not self.transpose_b, "transpose_b cannot go with fixed_format: pack B's transpose instead")
+        require(
+            self.reshape_b_only_on_first_run,
+            "reshape_b_only_on_first_run=False cannot go with fixed_format, under which B is never repacked",
+        )
+
+    @property
+    def activation(self) -> Activation | None:
+        parts = (self.activation_info,) if isinstance(self.activation_info, str) else self.activation_info
+        return Activation.of(*parts) if parts and len(parts) <= 3 else None
+
+    def given(self, *names: str) -> list[str]:
+        """Those of these fields that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(GemmInfo, name)]
+
+
+ConvSettings = DirectConv2dSettings | GemmInfo
 Settings = DepthwiseConv2dSettings | ConvSettings

@@ -89,7 +89,7 @@ class Quant:
     def channels(self) -> int:
         return max(len(value) if isinstance(value, tuple) else 1 for value in (self.scale, self.zero_point))
 
-    def along(self, axis: int) -> "Quant":
+    def along(self, axis: int | None) -> "Quant":
         return Quant(self.scale, self.zero_point, axis)
 
     def spread(self, values: Array, rank: int) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +50,14 @@ class Slide:
         apart = self.output == 1 or self.span() == self.stride
         return apart and not self.is_padded and self.span(self.output) == self.input
 
+    def taps(self) -> Array:
+        """The input position of each output's each tap, which may lie outside the input."""
+        starts = np.arange(self.output)[:, None] * self.stride - self.before
+        return np.asarray(starts + np.arange(self.size) * self.dilation)
+
     def counts(self, with_padding: bool) -> Array:
         """For each output, the taps that lie in the input, or in the input and its stated padding."""
-        taps = np.arange(self.output)[:, None] * self.stride + np.arange(self.size) * self.dilation - self.before
+        taps = self.taps()
         low, high = (-self.before, self.input + self.after) if with_padding else (0, self.input)
         return np.asarray(((low <= taps) & (taps < high)).sum(axis=1))
 
@@ -101,7 +107,7 @@ class Window:
 
 def integers(what: str, value: object, count: int, least: int) -> tuple[int, ...]:
     """`count` whole numbers, from that many or from one."""
-    items = list(value) if isinstance(value, Sequence | np.ndarray) else [value] * count
+    items: list[Any] = list(value) if isinstance(value, Sequence | np.ndarray) else [value] * count
     if len(items) != count or not all(isinstance(n, int | np.integer) and least <= n <= MAX_SPAN for n in items):
         raise Error(f"{what} must be {count} integers from {least} to {MAX_SPAN}, not {value!r}")
     return tuple(int(n) for n in items)

@@ -25,6 +25,7 @@ class Component(ABC):
     """An operator and its parameters. Subclasses are frozen dataclasses."""
 
     family: ClassVar[Family]
+    input_counts: ClassVar[tuple[int, float]] = (1, 1)  # the fewest and the most
 
     @property
     @abstractmethod
@@ -37,6 +38,9 @@ class Component(ABC):
 
     def validate(self, *inputs: TensorType) -> list[str]:
         """The problems with these inputs. It raises nothing and changes nothing."""
+        fewest, most = self.input_counts
+        if not fewest <= len(inputs) <= most:
+            return [f"{self.kind} cannot take {len(inputs)} inputs"]
         try:
             self.result_type(*inputs)
         except Error as problem:

@@ -47,6 +47,7 @@ def sum_type(shape: Shape, inputs: Sequence[TensorType], channel_axis: int) -> T
 
 class Contraction(Component):
     family = Family.CONTRACTION
+    input_counts = (2, 3)
     groups: int
     settings: ConvSettings | None
 

@@ -118,6 +118,7 @@ class Arithmetic(Map):
     """On floats or plain integers, which wrap."""
 
     operator: str
+    input_counts = (2, 2)
 
     @property
     def kind(self) -> str:
@@ -141,6 +142,7 @@ class Custom(Map):
     """A user's formula, `function(m, *operands)`. The result has the first input's dtype."""
 
     function: Formula
+    input_counts = (1, math.inf)
 
     @property
     def kind(self) -> str:

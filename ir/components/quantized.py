@@ -80,6 +80,7 @@ class Requantize(Map):
     stage: OutputStage
     quant: Quant | None = None
     kind = "output_stage"
+    input_counts = (1, 2)
 
     def result_type(self, *inputs: TensorType) -> TensorType:
         x, *bias = inputs
@@ -137,6 +138,7 @@ class QuantizedArithmetic(Map):
 
     operator: str
     quant: Quant
+    input_counts = (2, 2)
 
     @property
     def kind(self) -> str:

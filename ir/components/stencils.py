@@ -28,6 +28,7 @@ class DepthwiseConv2d(Stencil):
     window: Window
     settings: DepthwiseConv2dSettings | None = None
     kind = "depthwise_conv2d"
+    input_counts = (2, 3)
 
     def result_type(self, *inputs: TensorType) -> TensorType:
         x, weights = inputs[:2]
@@ -145,9 +146,9 @@ class Resize(Stencil):
         step = real(1 / self.scales[axis]) if self.scales else real(length) / real(size)
         extent = length * self.scales[axis] if self.scales else size
         if self.coordinates == "align_corners":
-            return index * (real(length - 1) / real(size - 1) if size > 1 else real(0))
+            return np.asarray(index * (real(length - 1) / real(size - 1) if size > 1 else real(0)))
         if self.coordinates == "asymmetric":
-            return index * step
+            return np.asarray(index * step)
         if self.coordinates == "pytorch_half_pixel" and size == 1:
             return index
         centring = length / 2 * (1 - size / extent) if self.coordinates == "half_pixel_symmetric" else 0

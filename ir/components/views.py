@@ -9,6 +9,7 @@ from dynfuse.ir.components.base import Component, Family
 from dynfuse.ir.errors import require
 from dynfuse.ir.index import Index, Position, broadcast_position, ravel, unravel
 from dynfuse.ir.types import UNKNOWN, Quant, Shape, TensorType, broadcast_shapes, normal_axis, sizes_agree
+from dynfuse.ir.window import Slide
 
 
 class View(Component):
@@ -133,6 +134,28 @@ class Broadcast(Reindex):
 
 
 @dataclass(frozen=True)
+class Patches(Reindex):
+    """Each window over an image that is already padded: (batch, output row, output column, kh, kw, channels)."""
+
+    rows: Slide
+    columns: Slide
+    kind = "patches"
+
+    def result_type(self, *inputs: TensorType) -> TensorType:
+        (x,), rows, columns = inputs, self.rows, self.columns
+        return _reshaped(x, (x.shape[0], rows.output, columns.output, rows.size, columns.size, x.shape[3]))
+
+    def source(self, position: Position, x: Shape, result: Shape) -> Position:
+        batch, row, column, down, across, channel = position
+        return (
+            batch,
+            row * self.rows.stride + down * self.rows.dilation,
+            column * self.columns.stride + across * self.columns.dilation,
+            channel,
+        )
+
+
+@dataclass(frozen=True)
 class Pad(View):
     """Surrounds a tensor with a stored value. `widths` has (before, after) for each axis."""
 
@@ -155,6 +178,7 @@ class Gather(View):
 
     axis: int
     kind = "gather"
+    input_counts = (2, 2)
 
     def result_type(self, *inputs: TensorType) -> TensorType:
         x, indices = inputs
@@ -176,6 +200,7 @@ class Concat(View):
 
     axis: int
     kind = "concat"
+    input_counts = (1, math.inf)
 
     def result_type(self, *inputs: TensorType) -> TensorType:
         first = inputs[0]
