@@ -30,10 +30,11 @@ import dynfuse as df
 from dynfuse.backends import compiler, host
 from dynfuse.bench import bench
 from dynfuse.cli import inputs, options
-from dynfuse.cli.display import duration, print_table, progress
+from dynfuse.cli.display import print_table, progress
 from dynfuse.cli.profile import print_profile
 from dynfuse.peers import PEERS
 from dynfuse.profile import profile
+from dynfuse.text import duration
 from dynfuse.timing import interleaved
 
 

@@ -1,5 +1,6 @@
 """`compile` and `generate`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from dynfuse.ir.options import Options
 from dynfuse.ir.program import Program
 from dynfuse.model import Model
 from dynfuse.recipe import Recipe
+from dynfuse.tuning import Tunings
 
 
 def compile(
@@ -20,13 +22,15 @@ def compile(
     precision: str | None = None,
     settings: Mapping[str, Any] | None = None,
     cut_after: Sequence[str] = (),
+    tuning: str | os.PathLike[str] | bool = True,
 ) -> Model:
     """Generate a graph's kernels and build them. A graph with dynamic dimensions is built when each shape first comes.
 
     `threads` is every core that the process may use, unless given. `precision` is None, "f16" or "bf16".
     `fuse=False` gives one kernel for each component. `settings` and `cut_after` steer components by name.
+    `tuning` is a file from `dynfuse tune`, True to look for one, or False to use none.
     """
-    return Model(Recipe(graph, target, _options(fuse, precision, settings, cut_after)), threads)
+    return Model(Recipe(graph, target, _options(fuse, precision, settings, cut_after), Tunings.of(tuning)), threads)
 
 
 def generate(
@@ -37,9 +41,10 @@ def generate(
     precision: str | None = None,
     settings: Mapping[str, Any] | None = None,
     cut_after: Sequence[str] = (),
+    tuning: str | os.PathLike[str] | bool = True,
 ) -> Program:
     """The program that `compile` would build, with no need of a compiler or a device."""
-    recipe = Recipe(graph, target, _options(fuse, precision, settings, cut_after))
+    recipe = Recipe(graph, target, _options(fuse, precision, settings, cut_after), Tunings.of(tuning))
     program = recipe.program(recipe.machine(), recipe.default_shapes)
     if program is None:
         dynamic = {name: x.shape for name, x in graph.inputs.items() if not x.type.is_static}

@@ -48,6 +48,7 @@ def bench(
     threads: int | None = None,
     fuse: bool = True,
     precision: str | None = None,
+    tuning: Path | bool = True,
     peers: Collection[str] = tuple(PEERS),
     seconds: float = 3,
     progress: Callable[[str], object] = lambda step: None,
@@ -56,7 +57,7 @@ def bench(
     graph = load(path, shapes={name: array.shape for name, array in inputs.items()})
     inputs = {name: inputs[name] for name in graph.inputs}
     progress(f"Compiling {path.name}")
-    model = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision)
+    model = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision, tuning=tuning)
     progress("Checking the outputs")
     results, expected = model.run(inputs), reference.run(graph, inputs)
     wrong = wrong_outputs(graph, results, expected, precision)

@@ -272,6 +272,11 @@ class LoadedGraph(Graph):
         return cache.key("graph", self.source.digest, repr(request))
 
     @property
+    def ports(self) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+        """The inputs and the outputs as they were loaded, without building the graph."""
+        return self._outline.inputs, self._outline.outputs
+
+    @property
     def tensor_names(self) -> list[str]:
         """The file's activations: what `outputs=` can ask for."""
         with self.source.named_in_errors():

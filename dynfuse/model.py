@@ -22,6 +22,8 @@ from dynfuse.runner import Runner
 if TYPE_CHECKING:
     import pyopencl
 
+    from dynfuse.explain import Explanation
+
 MAX_THREADS = 1024
 REMEMBERED_SHAPES = 16
 
@@ -92,6 +94,12 @@ class Model:
         if not (isinstance(index, int) and -len(kernels) <= index < len(kernels)):
             raise Error(f"expected one of this model's {len(kernels)} kernels, or its number")
         runner.run_kernel(index % len(kernels), tensors, window)
+
+    def explain(self) -> "Explanation":
+        """Each kernel's components, tiles and instructions, and why its fusion stops. Print it, or `.write` a page."""
+        from dynfuse.explain import Explanation
+
+        return self._source.explained(self.program) if isinstance(self._source, Recipe) else Explanation(self.program)
 
     def export(self, folder: str | os.PathLike[str], *, prefix: str = "model", embed_weights: bool = True) -> None:
         """Write these kernels as a C project that needs no Python. Every symbol starts with `prefix`."""

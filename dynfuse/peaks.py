@@ -166,7 +166,9 @@ class Peaks:
             local_size=min(256, self._gpu.max_work_group) if self._gpu else 0,
         )
         like, weights = self._program, np.zeros(0, np.uint8)
-        program = Program(like.machine, ports[:2], ports[2:], (kernel,), weights, 0, flags=like.flags)
+        program = Program(
+            like.machine, ports[:2], ports[2:], (kernel,), weights, 0, (), like.flags, like.required_features
+        )
         model = Model(program, self._threads)
         timed = partial(model.kernel_seconds, data, np.array(sizes, np.int32))
         return float(timed(repeats=min(1000, int(_SECONDS / timed(repeats=2).min()) + 1)).min())

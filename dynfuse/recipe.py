@@ -4,10 +4,11 @@ import copy
 import functools
 import os
 import pickle
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
@@ -19,6 +20,11 @@ from dynfuse.ir.machine import Gpu, Machine
 from dynfuse.ir.options import Options
 from dynfuse.ir.program import Program
 from dynfuse.ir.types import Shape
+from dynfuse.tuning import Result, Subject, Tunings
+
+if TYPE_CHECKING:
+    from dynfuse.explain import Explanation
+    from dynfuse.load import LoadedGraph
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Recipe:
     graph: Graph
     target: str
     options: Options
+    tunings: Tunings = field(default_factory=Tunings)
 
     def __post_init__(self) -> None:
         if not isinstance(self.graph, Graph):
@@ -66,9 +73,39 @@ class Recipe:
 
     def program(self, machine: Machine, shapes: Mapping[str, Shape] | None = None) -> Program | None:
         """None if the graph is dynamic and there are no `shapes`."""
+        tuned = self.tuned(machine, shapes)
+        if tuned is None:
+            if self.tunings.given and (shapes or self.graph.is_static):
+                wanted = "this model file with these shapes, outputs and precision, fused, on this kind of device"
+                warnings.warn(f"{self.tunings.given[0].file} has no result for {wanted}", stacklevel=1)
+            return self._generated(machine, shapes, self.options)
+        try:
+            return self._generated(machine, shapes, tuned.steering.under(self.options))
+        except Error as problem:  # another release may have tuned it, and a model must not stop working for that
+            program = self._generated(machine, shapes, self.options)
+            warnings.warn(f"{tuned.file} is passed over, so tune the model again: {problem}", stacklevel=1)
+            return program
+
+    def tuned(self, machine: Machine, shapes: Mapping[str, Shape] | None) -> Result | None:
+        """Only a graph that is just as it was loaded can have been tuned."""
+        if self.fingerprint is None or not self.options.fuse or not (shapes or self.graph.is_static):
+            return None
+        graph = cast("LoadedGraph", self.graph)
+        results = list(self.tunings.results(graph))
+        subject = Subject.of(graph, shapes, machine, self.options.precision) if results else None
+        return next((result for result in results if result.subject == subject), None)
+
+    def explained(self, program: Program) -> "Explanation":
+        from dynfuse.explain import Explanation
+
+        shapes = {port.name: port.type.shape for port in program.inputs}
+        tuned = self.tuned(program.machine, shapes)
+        return Explanation(program, self.graph.specialised(shapes), tuned.file if tuned else None)
+
+    def _generated(self, machine: Machine, shapes: Mapping[str, Shape] | None, options: Options) -> Program | None:
         name = None
         if self.fingerprint is not None:
-            identity = (self.fingerprint, shapes, self.options, _described(machine), np.__version__)
+            identity = (self.fingerprint, shapes, options, _described(machine), np.__version__)
             name = cache.key("program", generator_version(), repr(identity))
             if saved := cache.load(name):
                 known: Program = pickle.loads(saved)
@@ -77,7 +114,7 @@ class Recipe:
             return None
         from dynfuse.pipeline import build_program  # slow to import, and a warm start has no need of it
 
-        program = build_program(self.graph if shapes is None else self.graph.specialised(shapes), machine, self.options)
+        program = build_program(self.graph if shapes is None else self.graph.specialised(shapes), machine, options)
         if name:
             cache.store(name, pickle.dumps(program, pickle.HIGHEST_PROTOCOL))
         return program
@@ -85,7 +122,7 @@ class Recipe:
 
 def _described(machine: Machine) -> list[object]:
     """The same in every process, which a set's repr is not."""
-    values = (getattr(machine, field.name) for field in fields(machine))
+    values = (getattr(machine, x.name) for x in fields(machine))
     return [sorted(value) if isinstance(value, frozenset) else value for value in values]
 
 

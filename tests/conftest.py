@@ -68,6 +68,7 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="dynfuse-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ["DYNFUSE_CACHE_DIR"] = folder
+        os.environ["DYNFUSE_TUNING_DIR"] = os.path.join(folder, "tuning")
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ import click
 
 from dynfuse.ir.errors import Error
 
-COMMANDS = ["run", "source", "profile", "bench", "check", "devices", "export", "cache"]
+COMMANDS = ["run", "source", "explain", "profile", "bench", "check", "tune", "devices", "export", "cache"]
 
 
 class _Commands(click.Group):

@@ -9,9 +9,10 @@ import click
 
 from dynfuse import bench as benchmarking
 from dynfuse.cli import inputs, options
-from dynfuse.cli.display import duration, print_json, print_table, printable, progress
+from dynfuse.cli.display import print_json, print_table, progress
 from dynfuse.ir.errors import require
 from dynfuse.peers import PEERS
+from dynfuse.text import counted, duration, printable
 
 
 @click.command()
@@ -23,6 +24,7 @@ from dynfuse.peers import PEERS
 @options.threads
 @options.fuse
 @options.precision
+@options.tuning
 @options.as_json
 def bench(
     model: Path,
@@ -35,6 +37,7 @@ def bench(
     threads: int | None,
     fuse: bool,
     precision: str | None,
+    tuning: Path | bool,
     as_json: bool,
     **photo_options: Any,
 ) -> None:
@@ -48,6 +51,7 @@ def bench(
             threads=threads,
             fuse=fuse,
             precision=precision,
+            tuning=tuning,
             peers=dict.fromkeys(peers or PEERS),
             seconds=seconds,
             progress=next_step,
@@ -66,5 +70,5 @@ def bench(
         if x.problem:
             click.echo(f"{x.runtime} was not timed: {printable(x.problem)}")
     if result.speedup:
-        on = f"{result.threads} thread{'s' * (result.threads > 1)}"
+        on = counted(result.threads, "thread")
         click.echo(f"dynfuse runs at {result.speedup:.2f}x the speed of the fastest, {result.fastest_peer}, on {on}")

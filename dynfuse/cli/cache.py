@@ -4,7 +4,8 @@ import click
 
 from dynfuse.backends import cache as store
 from dynfuse.cli import options
-from dynfuse.cli.display import print_json, printable
+from dynfuse.cli.display import print_json
+from dynfuse.text import printable
 
 
 @click.command()

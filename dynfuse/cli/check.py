@@ -9,8 +9,9 @@ import click
 
 from dynfuse import check as checking
 from dynfuse.cli import inputs, options
-from dynfuse.cli.display import print_json, printable, progress
+from dynfuse.cli.display import print_json, progress
 from dynfuse.ir.errors import require
+from dynfuse.text import printable
 
 
 @click.command()

@@ -7,10 +7,11 @@ import click
 
 from dynfuse.backends import compiler, emulated, host, opencl_device
 from dynfuse.cli import options
-from dynfuse.cli.display import print_json, printable
+from dynfuse.cli.display import print_json
 from dynfuse.codegen.targets import named
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.machine import Cpu
+from dynfuse.text import printable
 
 CPU_TARGETS = ("avx512", "avx2", "neon", "neon:cortex-a76", "c")
 

@@ -3,36 +3,33 @@
 import json
 import math
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
 
+from dynfuse.text import printable
+
 
 @contextmanager
-def progress(step: str) -> Iterator[Callable[[str], object]]:
-    """A spinner and a clock while work goes on. Call what it yields to name the next step."""
+def progress(step: str, seconds: float | None = None) -> Iterator[Callable[[str], object]]:
+    """A spinner and a clock while work goes on, and a bar if it will take `seconds`. What it yields names a step."""
     if not sys.stderr.isatty():
         yield lambda step: None
         return
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
+    from rich.progress_bar import ProgressBar
 
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    class TimeBar(BarColumn):
+        def render(self, task: Task) -> ProgressBar:
+            return ProgressBar(seconds, task.elapsed or 0, self.bar_width)
+
+    bar = [TimeBar()] if seconds else []
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), *bar, TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
         task = shown.add_task(printable(step), total=None)
         yield lambda step: shown.update(task, description=printable(step))
-
-
-def printable(text: object) -> str:
-    """Names and labels come from files, and must not steer the terminal."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
-
-
-def duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:#.3g}".rstrip(".") + f" {unit}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:

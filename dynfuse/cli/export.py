@@ -8,7 +8,8 @@ import click
 from dynfuse import export as exporting
 from dynfuse.api import generate
 from dynfuse.cli import options
-from dynfuse.cli.display import print_json, printable, progress
+from dynfuse.cli.display import print_json, progress
+from dynfuse.text import printable
 
 
 @click.command()
@@ -21,6 +22,7 @@ from dynfuse.cli.display import print_json, printable, progress
 @options.target
 @options.fuse
 @options.precision
+@options.tuning
 @options.as_json
 def export(
     model: Path,
@@ -32,12 +34,15 @@ def export(
     target: str,
     fuse: bool,
     precision: str | None,
+    tuning: Path | bool,
     as_json: bool,
 ) -> None:
     """Write MODEL as a C project that needs no Python."""
     exporting.require_prefix(prefix)
     with progress(f"Generating kernels for {model.name}"):
-        program = generate(options.loaded_static(model, shapes, tensors), target, fuse=fuse, precision=precision)
+        program = generate(
+            options.loaded_static(model, shapes, tensors), target, fuse=fuse, precision=precision, tuning=tuning
+        )
     exporting.export(program, folder, prefix=prefix, embed_weights=embed_weights)
     header, kernels, weights = folder / f"{prefix}.h", len(program.kernels), program.weights.nbytes
     if as_json:

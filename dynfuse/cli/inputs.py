@@ -19,6 +19,7 @@ from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.program import Port
 from dynfuse.ir.types import QUANTIZED, Array, integer_range, is_float
+from dynfuse.load import LoadedGraph
 
 
 def _numbers(text: str) -> tuple[float, ...]:
@@ -101,7 +102,7 @@ def loaded_with_inputs(
     tensors: Sequence[str],
     files: Sequence[Path],
     photo_options: Mapping[str, Any],
-) -> tuple[Graph, dict[str, Array]]:
+) -> tuple[LoadedGraph, dict[str, Array]]:
     """A static graph and the arrays of one inference, which are random if there are no files."""
     if not files:
         graph = options.loaded_static(model, shapes, tensors)

@@ -58,6 +58,18 @@ target = click.option(
 threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: every usable core]")
 fuse = click.option("--fuse/--no-fuse", default=True, help="--no-fuse gives one kernel for each component.")
 precision = click.option("--precision", type=click.Choice(["f16", "bf16"]), help="Keep float tensors in 16 bits.")
+
+
+def _tuning_choice(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
+    context.params["tuning"] = value if isinstance(value, Path) else not value and context.params.get("tuning", True)
+
+
+_SHARED: dict[str, Any] = {"callback": _tuning_choice, "expose_value": False}
+# A command takes `tuning`, which is a path, True or False.
+tuning = together(
+    click.option("--tuning", "file", type=PATH, help="Use this file from `tune`.  [default: look for one]", **_SHARED),
+    click.option("--no-tuning", is_flag=True, help="Use no tuning file.", **_SHARED),
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 

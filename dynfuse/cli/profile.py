@@ -11,7 +11,8 @@ import click
 from dynfuse import profile as profiling
 from dynfuse.api import compile
 from dynfuse.cli import inputs, options
-from dynfuse.cli.display import duration, print_json, print_table, printable, progress
+from dynfuse.cli.display import print_json, print_table, progress
+from dynfuse.text import duration, printable
 
 
 @click.command()
@@ -23,6 +24,7 @@ from dynfuse.cli.display import duration, print_json, print_table, printable, pr
 @options.threads
 @options.fuse
 @options.precision
+@options.tuning
 @options.as_json
 def profile(
     model: Path,
@@ -35,6 +37,7 @@ def profile(
     threads: int | None,
     fuse: bool,
     precision: str | None,
+    tuning: Path | bool,
     as_json: bool,
     **photo_options: Any,
 ) -> None:
@@ -42,7 +45,7 @@ def profile(
     options.require_apart(trace, model, *files)
     with progress(f"Compiling {model.name}") as next_step:
         graph, arrays = inputs.loaded_with_inputs(model, shapes, tensors, files, photo_options)
-        compiled = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision)
+        compiled = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision, tuning=tuning)
         next_step("Timing the kernels and the device's peaks")
         result = profiling.profile(compiled, [arrays[port.name] for port in compiled.inputs], seconds)
     if trace:

@@ -11,10 +11,11 @@ import numpy as np
 from dynfuse import photos
 from dynfuse.api import compile
 from dynfuse.cli import inputs, options
-from dynfuse.cli.display import print_json, printable, progress
+from dynfuse.cli.display import print_json, progress
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.program import Port
 from dynfuse.ir.types import Array
+from dynfuse.text import printable
 
 FORMATS = (".npy", ".npz", ".png")
 Report = dict[str, Any]
@@ -36,6 +37,7 @@ Report = dict[str, Any]
 @options.threads
 @options.fuse
 @options.precision
+@options.tuning
 @options.as_json
 def run(
     model: Path,
@@ -49,6 +51,7 @@ def run(
     threads: int | None,
     fuse: bool,
     precision: str | None,
+    tuning: Path | bool,
     as_json: bool,
     **photo_options: Any,
 ) -> None:
@@ -58,7 +61,7 @@ def run(
         require(path.exists(), f"{path}: there is no such file")
     with progress(f"Compiling {model.name}"):
         graph = options.loaded(model, shapes, tensors)
-        compiled = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision)
+        compiled = compile(graph, target=target, threads=threads, fuse=fuse, precision=precision, tuning=tuning)
     reader = inputs.Reader(compiled.inputs, **photo_options)
     runs = reader.runs(files)
     reports = []

@@ -7,8 +7,9 @@ import click
 
 from dynfuse.api import generate
 from dynfuse.cli import options
-from dynfuse.cli.display import print_json, printable, progress
+from dynfuse.cli.display import print_json, progress
 from dynfuse.ir.errors import require
+from dynfuse.text import printable
 
 
 @click.command()
@@ -18,6 +19,7 @@ from dynfuse.ir.errors import require
 @options.target
 @options.fuse
 @options.precision
+@options.tuning
 @options.as_json
 def source(
     model: Path,
@@ -28,12 +30,15 @@ def source(
     target: str,
     fuse: bool,
     precision: str | None,
+    tuning: Path | bool,
     as_json: bool,
 ) -> None:
     """Print the C or OpenCL that is generated for MODEL. It needs no compiler and no device."""
     require(kernel is None or output is None, "--output writes every kernel; to save one, redirect --kernel's output")
     with progress(f"Generating kernels for {model.name}"):
-        program = generate(options.loaded_static(model, shapes, tensors), target, fuse=fuse, precision=precision)
+        program = generate(
+            options.loaded_static(model, shapes, tensors), target, fuse=fuse, precision=precision, tuning=tuning
+        )
     chosen = list(enumerate(program.kernels))
     if kernel is not None:
         by_number = [(number, x) for number, x in chosen if kernel == str(number)]
