@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -115,8 +115,9 @@ class Tunings:
         """This computer's own come before those that were shipped with the model."""
         yield from self.given
         if self.searches:
-            source = graph.source
-            own = [own_file(model_sha256(graph))] if os.path.isdir(own_folder()) else []
+            source, own = graph.source, []
+            with suppress(Error):
+                own = [own_file(model_sha256(graph))] if os.path.isdir(own_folder()) else []
             for path in own + ([source.folder / (Path(source.label).name + SUFFIX)] if source.folder else []):
                 yield from read(path) if os.path.isfile(path) else ()
 
@@ -135,7 +136,10 @@ def device_name(machine: Machine) -> str:
 
 def own_folder() -> Path:
     """Apart from the cache, since a result takes minutes to find again."""
-    return Path(os.environ.get("DYNFUSE_TUNING_DIR") or Path(platformdirs.user_data_dir(), "dynfuse", "tuning"))
+    try:
+        return Path(os.environ.get("DYNFUSE_TUNING_DIR") or Path(platformdirs.user_data_dir(), "dynfuse", "tuning"))
+    except RuntimeError:
+        raise Error("there is no home folder to keep tuning results in; set DYNFUSE_TUNING_DIR") from None
 
 
 def own_file(sha256: str) -> Path:
