@@ -49,6 +49,8 @@ def load(name: str) -> bytes | None:
 
 
 def store(name: str, data: bytes) -> None:
+    if len(data) + _CHECKSUM_BYTES > MAX_BYTES:  # it would push out every other entry, and then go itself
+        return
     with contextlib.suppress(OSError):
         descriptor, partial = tempfile.mkstemp(prefix=f"{name}.", dir=folder())
         try:

@@ -51,7 +51,9 @@ def zig_flags(flags: Sequence[str]) -> list[str]:
 
 def native() -> Compiler:
     if named := os.environ.get("CC", "").strip():
-        found = _on_path([named]) or _on_path(shlex.split(named))
+        found = _on_path([named])
+        with contextlib.suppress(ValueError):  # an unclosed quotation
+            found = found or _on_path(shlex.split(named))
         problem = f"CC is {named!r}, which is not a program here; set it to a C compiler such as gcc, or unset it"
     else:
         found = _on_path(["cc"]) or _on_path(["gcc"]) or _on_path(["clang"]) or _zig("-mcpu=baseline")

@@ -85,6 +85,7 @@ class Source:
             try:
                 require(not path.is_dir(), f"{path}: it is a folder; give the .onnx or .tflite file in it")
                 require(path.stat().st_size <= MAX_FILE_BYTES, f"{path}: it is past the limit of 4 GiB")
+                require(path.is_file(), f"{path}: it is not a regular file; save the model, or pass its bytes")
                 return Source._of_bytes(path.read_bytes(), path.suffix.lower(), str(path), path.absolute().parent)
             except (OSError, ValueError) as problem:
                 raise Error(f"{path}: cannot read it: {getattr(problem, 'strerror', problem)}") from None
@@ -109,6 +110,8 @@ class Source:
             yield
         except Error as problem:
             raise Error(f"{self.label}: {problem}") from None
+        except MemoryError:
+            raise Error(f"{self.label}: there is not enough memory for its weights and constants") from None
 
     @cached_property
     def digest(self) -> str | None:

@@ -1,5 +1,6 @@
 """Photos as a model's input, label files, and masks as pictures."""
 
+import codecs
 import colorsys
 import warnings
 from collections.abc import Sequence
@@ -112,7 +113,8 @@ def read_labels(path: Path) -> list[str]:
     """One label a line. Empty lines before the first and after the last are not classes."""
     try:
         require(path.stat().st_size <= MAX_LABEL_BYTES, f"{path}: it is past the limit of 16 MiB for labels")
-        text = path.read_text(encoding="utf-8-sig")
+        is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+        text = path.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         raise Error(f"{path}: it is not UTF-8 text; save the labels as UTF-8") from None
     except OSError as problem:

@@ -74,8 +74,10 @@ def test_label_files(text, tmp_path):
     assert read_labels(tmp_path / "labels.txt") == ["cat", "café, bar"]
 
 
-def test_labels_that_are_not_utf8_are_refused(tmp_path):
-    (tmp_path / "labels.txt").write_text("cat\n", encoding="utf-16")
+def test_labels_may_be_utf16_but_not_an_unmarked_encoding(tmp_path):
+    (tmp_path / "labels.txt").write_text("cat\r\ncafé\r\n", encoding="utf-16")
+    assert read_labels(tmp_path / "labels.txt") == ["cat", "café"]
+    (tmp_path / "labels.txt").write_text("café\n", encoding="latin-1")
     with pytest.raises(df.Error, match="save the labels as UTF-8"):
         read_labels(tmp_path / "labels.txt")
 

@@ -165,6 +165,20 @@ def test_huge_constants_are_refused_without_being_made():
             b.graph(b.Add(b.input(b.random(1)), make(b)))
 
 
+def test_a_few_bytes_cannot_ask_for_endless_folding(monkeypatch):
+    b = Builder()
+    with pytest.raises(df.Error, match="limit"):
+        b.graph(b.Reshape(b.input(b.random(1)), b.Cast(b.ConstantOfShape([2**30]), to=7)))
+    pooled = b.MaxPool(b.ConstantOfShape([1, 1, 999, 999]), kernel_shape=[500, 500])
+    assert b.graph(pooled).outputs[pooled].value is None
+    monkeypatch.setattr("dynfuse.importers.onnx.translation.FOLDED_BEYOND_WEIGHTS", 10_000)
+    constant = b.ConstantOfShape([1000])
+    for _ in range(20):
+        constant = b.Neg(constant)
+    with pytest.raises(df.Error, match="constants computed so far are past the limit"):
+        b.graph(constant)
+
+
 def varied_models():
     b = Builder(20)
     x = b.Conv(b.input(b.random(1, 2, 6, 6)), b.random(4, 1, 3, 3), b.random(4), group=2, pads=[1, 1, 1, 1])

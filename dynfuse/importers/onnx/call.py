@@ -9,7 +9,9 @@ import numpy as np
 from dynfuse.importers.onnx.layout import Placed, reinterpret
 from dynfuse.importers.onnx.reading import Node
 from dynfuse.ir import reference
-from dynfuse.ir.dag import Tensor
+from dynfuse.ir.components.contractions import Conv2d
+from dynfuse.ir.components.stencils import Stencil
+from dynfuse.ir.dag import MAX_TENSORS, Tensor
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.types import Array, normal_axis
@@ -70,6 +72,7 @@ class Call:
                 "weights and shapes alone; dynfuse.onnx_backend binds such inputs when they arrive"
             )
         require(array.dtype.kind in "biuf", f"{self.node.inputs[position]!r} cannot be {array.dtype.name}")
+        require(array.size <= MAX_FOLDED, f"{self.node.inputs[position]!r} is past the limit of {MAX_FOLDED} elements")
         return array
 
     def number(self, position: int, default: Any = None) -> Any:
@@ -85,6 +88,7 @@ class Call:
             return None if self.get(attribute) is None else list(self[attribute])
         array = self.constant(position)
         require(array.dtype.kind in "iu" and array.ndim <= 1, f"{self.node.inputs[position]!r} must list integers")
+        require(array.size <= MAX_TENSORS, f"{self.node.inputs[position]!r} is past the limit of {MAX_TENSORS} numbers")
         return list(array.ravel().tolist())
 
     def reduced_axes(self, rank: int) -> list[int]:
@@ -104,7 +108,8 @@ def constant_sources(x: Tensor) -> list[Tensor] | None:
     done, pending = dict[Tensor, None](), [x]
     while pending:
         tensor = pending[-1]
-        if tensor.value is None and (tensor.component is None or tensor.type.size > MAX_FOLDED):
+        is_costly = tensor.type.size > MAX_FOLDED or isinstance(tensor.component, Conv2d | Stencil)
+        if tensor.value is None and (tensor.component is None or is_costly):
             return None
         source = next((source for source in tensor.inputs if source not in done), None)
         if source is None:

@@ -135,7 +135,9 @@ class TensorReader:
         numbers = [fields.get(key, "0") for key in ("offset", "length")]
         require(all(map(str.isdecimal, numbers)), f"the offset and length {numbers} must be whole numbers")
         offset, length = map(int, numbers)
-        length = length or math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
+        most = math.prod(tensor.dims) * dtype_of(tensor.data_type).itemsize
+        require(length <= most, f"their length of {length} bytes does not fit shape {tensor.dims}")
+        length = length or most
         require(
             offset + length <= path.stat().st_size,
             f"{str(path)!r} is incomplete or a Git LFS pointer: it should have at least {offset + length} bytes",

@@ -5,16 +5,20 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
-from dynfuse.importers.onnx.call import Call, Value, as_array
+from dynfuse.importers.onnx.call import MAX_FOLDED, Call, Value, as_array
 from dynfuse.importers.onnx.layout import Placed
 from dynfuse.importers.onnx.operators import OPERATORS
 from dynfuse.importers.onnx.reading import Node
 from dynfuse.ir.components.contractions import Contraction
 from dynfuse.ir.components.stencils import DepthwiseConv2d
 from dynfuse.ir.dag import Tensor
-from dynfuse.ir.errors import Error
+from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.types import Array
+
+# A few bytes of a file can ask for a constant of any size, any number of times.
+FOLDED_BEYOND_WEIGHTS = 4 * MAX_FOLDED
+FOLDED_PER_WEIGHT = 16
 
 
 class Translation:
@@ -31,6 +35,7 @@ class Translation:
         self.nodes, self.outputs, self.opset, self.file_names = nodes, outputs, opset, file_names
         self.values: dict[str, Value] = dict(constants)
         self.wanted = {*outputs, *(name for node in nodes for name in node.inputs if name)}
+        self.allowance = FOLDED_BEYOND_WEIGHTS + FOLDED_PER_WEIGHT * sum(x.size for x in constants.values())
 
     def add_input(self, name: str, shape: Sequence[int | str], dtype: str) -> None:
         self.values[name] = Placed.of(self.graph.input(name, shape, dtype))
@@ -70,6 +75,7 @@ class Translation:
         results = {name: value for name, value in zip(node.outputs, values, strict=False) if name}
         if operator.folds and not any(isinstance(self.values[name], Placed) for name in node.inputs if name):
             results = {name: as_array(value) for name, value in results.items()}
+            self._charge(node, [value for value in results.values() if isinstance(value, np.ndarray)])
         self.values.update(results)
         made = self._take_since(start)
         computed = {value.tensor: name for name, value in results.items() if isinstance(value, Placed)}
@@ -78,6 +84,15 @@ class Translation:
             steered = [x for x in made if isinstance(x.component, Contraction | DepthwiseConv2d)]
             name = next(iter(results))
             self._name(made, name, {steered[-1]: name} if steered else computed)
+
+    def _charge(self, node: Node, arrays: Sequence[Array]) -> None:
+        size = sum(array.size for array in arrays if all(array.strides))  # a broadcast takes no memory
+        self.allowance += FOLDED_PER_WEIGHT * size if node.operator == "Constant" else -size
+        require(
+            self.allowance >= 0,
+            f"the constants computed so far are past the limit of {FOLDED_BEYOND_WEIGHTS} elements, "
+            f"plus {FOLDED_PER_WEIGHT} for each weight in the file",
+        )
 
     def _take_since(self, start: int) -> list[Tensor]:
         tensors = self.graph.tensors

@@ -55,7 +55,7 @@ def arange(call: Call) -> Array:
 
 def _numbers(call: Call) -> Array:
     array = call.constant(0)
-    require(array.dtype != bool and array.size <= MAX_FOLDED, f"it takes at most {MAX_FOLDED} numbers")
+    require(array.dtype != bool, "it takes numbers")
     return array
 
 
