@@ -8,6 +8,7 @@ import numpy as np
 
 from dynfuse.ir import formulas
 from dynfuse.ir.components.base import Component, Family
+from dynfuse.ir.dry_run import check_formula
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Formula, Maths, Operand
 from dynfuse.ir.types import TensorType, broadcast_shapes, integer_range, is_float, working_dtype
@@ -152,6 +153,7 @@ class Custom(Map):
     def result_type(self, *inputs: TensorType) -> TensorType:
         require(inputs, "a formula needs at least one tensor")
         _require_plain(*inputs)
+        check_formula(self.function, len(inputs))
         return TensorType(broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype)
 
     def formula(self, m: Maths, types: Types, *operands: Operand) -> Operand:
