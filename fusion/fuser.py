@@ -16,6 +16,9 @@ from dynfuse.ir.dag import Tensor
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.units import Declined, Estimator, Stage, Unit, needs_scalars
 
+Tensors = Collection[Tensor]
+
+UNWANTED_CUT = 1e12  # more than any kernel costs
 MAX_STAGES = 5  # longer units recompute more halo than they save, and take longer to compile
 MAX_MAPS = 48  # each is unrolled over a whole tile
 
@@ -35,10 +38,12 @@ class Stop(enum.StrEnum):
 
 
 def fuse(
-    graph: Graph, estimator: Estimator, placed: Collection[Tensor], cuts: Collection[Tensor], enabled: bool
+    graph: Graph, estimator: Estimator, placed: Tensors, cuts: Tensors, joins: Tensors, enabled: bool
 ) -> list[Unit]:
-    """The units, in an order that they can run in. `placed` tensors must reach memory."""
-    return _Fuser(graph, estimator, placed, cuts, enabled).units()
+    """The units, in an order that they can run in. `placed` tensors must reach memory. A unit always ends at `cuts`,
+    and never at `joins` for cost alone.
+    """
+    return _Fuser(graph, estimator, placed, cuts, joins, enabled).units()
 
 
 class _Groups:
@@ -72,9 +77,9 @@ class _Groups:
 
 class _Fuser:
     def __init__(
-        self, graph: Graph, estimator: Estimator, placed: Collection[Tensor], cuts: Collection[Tensor], enabled: bool
+        self, graph: Graph, estimator: Estimator, placed: Tensors, cuts: Tensors, joins: Tensors, enabled: bool
     ) -> None:
-        self.estimator, self.placed, self.cuts, self.enabled = estimator, placed, cuts, enabled
+        self.estimator, self.placed, self.cuts, self.joins, self.enabled = estimator, placed, cuts, joins, enabled
         self.flow = graph.dataflow()
         self.order = {tensor: rank for rank, tensor in enumerate(self.flow)}
         self.groups = _Groups(self.flow)
@@ -146,6 +151,7 @@ class _Fuser:
                 if isinstance(cost, Declined):
                     refusals[start, end] = cost.reason
                 else:
+                    cost += UNWANTED_CUT * (chain[start].feed in self.joins)
                     options.append((best[start][0] + cost, [*best[start][1], unit]))
             best.append(min(options, key=lambda option: option[0]))
         units, start = [], 0

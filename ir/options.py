@@ -15,6 +15,8 @@ class Options:
     precision: str | None = None
     settings: Mapping[str, Settings] = field(default_factory=dict)
     cut_after: Sequence[str] = ()
+    fuse_after: Sequence[str] = ()  # where the tuner prefers no cut
+    tiles: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the tuner's (pixels, vectors), by component
 
     def __post_init__(self) -> None:
         require(self.precision in list(PRECISIONS), f'precision={self.precision!r} must be None, "f16" or "bf16"')

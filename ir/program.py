@@ -67,6 +67,8 @@ class Report:
     bytes_saved: int  # the stores and loads that fusion avoids
     stop_reason: str  # why the unit does not take in what follows it
     notes: tuple[str, ...] = ()
+    tiles: tuple[tuple[str, int, int], ...] = ()  # (component, pixels, vectors) for each stage that can be steered
+    seams: tuple[str, ...] = ()  # the tensors between its stages, and its last stage's result
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dynfuse.ir.errors import Error, require
+from dynfuse.ir.index import Index
 from dynfuse.ir.types import UNKNOWN, Array, ceil_div
 
 Pair = int | Sequence[int]
@@ -30,6 +31,10 @@ class Slide:
     def span(self, outputs: int = 1) -> int:
         """How many input positions `outputs` neighbouring outputs stretch over."""
         return (outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+    def source(self, output: Index, tap: Index | int = 0) -> Index:
+        """The input position that an output's tap reads. It may lie in the padding."""
+        return output * self.stride + tap * self.dilation - self.before
 
     @property
     def overhang(self) -> int:

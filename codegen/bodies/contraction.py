@@ -1,0 +1,164 @@
+"""Convolutions and GEMMs. The reduction is a series of runs, each of input elements that lie side by side."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen import storage
+from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, has_packed_weights, weight_zero_points
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.storage import Encoding
+from dynfuse.codegen.tile import Cell, Source, Tile, Values, first_lane, lane
+from dynfuse.codegen.values import Value
+from dynfuse.ir.components.contractions import Contraction, Gemm
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.index import Index, Position, broadcast_position
+from dynfuse.ir.types import Array, ceil_div, integer_range, round_up
+
+LONGEST_UNROLLED = 3  # steps of a run, or taps of a row
+
+
+def weight_excess(tensor: Tensor, atom: Atom) -> Array | None:
+    """What is added to each channel's centred weights to fit the atom's bytes, or None if they fit as they are.
+
+    sum(x * w) is then sum(x * (w + excess)) - sum(x * excess), and the last is one more vector of sums.
+    """
+    if atom.w != "int8" or not has_packed_weights(tensor):
+        return None
+    excess = weight_zero_points(tensor) - (integer_range(tensor.inputs[1].dtype)[0] + 128)
+    return excess if excess.any() else None
+
+
+class ContractionBody(WeightedSum):
+    """`block` channels' weights are interleaved, and x is loaded `words` at a time. With `whole_rows`, a run is a
+    whole row of the window, and the source lets it run on from one pixel into the next.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        tensor: Tensor,
+        atom: Atom,
+        lanes: int,
+        block: int,
+        words: int = 1,
+        whole_rows: bool = False,
+    ) -> None:
+        super().__init__(memory, tensor, atom)
+        assert isinstance(tensor.component, Contraction)
+        self.component, self.lanes, self.block, self.words = tensor.component, lanes, block, words
+        self.group_outputs = tensor.type.shape[-1] // self.component.groups
+        self.depth = self.x.type.shape[-1] // self.component.groups
+        self.runs_per_row = 1 if whole_rows else self.columns.size
+        self.run_length = self.depth * (self.columns.size if whole_rows else 1)
+        self.run_steps = ceil_div(self.run_length, atom.k)
+        self.excess = weight_excess(tensor, atom)
+        self.step_lanes = block + (0 if self.excess is None else lanes)
+
+    def blocks(self) -> Array:
+        """The weights as (block, channel of the block, run, element of the run), filled out with zeros."""
+        groups, runs = self.component.groups, self.rows.size * self.runs_per_row
+        filters = self.filters if self.excess is None else self.filters + self.excess[:, None, None, None]
+        filters = Encoding(self.atom.w).encoded(filters).reshape(groups, self.group_outputs, runs, self.run_length)
+        spare = -self.group_outputs % self.block, -self.run_length % self.atom.k
+        blocks = np.pad(filters, ((0, 0), (0, spare[0]), (0, 0), (0, spare[1])))
+        blocks = blocks.reshape(-1, self.block, *blocks.shape[2:])
+        if self.excess is None:
+            return blocks
+        blocks = np.pad(blocks, ((0, 0), (0, self.lanes), (0, 0), (0, 0)))
+        blocks[:, self.block :, :, : self.run_length] = self.excess[0] if self.excess.size == 1 else 1
+        return blocks
+
+    @cached_property
+    def _packed_weights(self) -> Value:
+        """As (block, step, vector, lane, k)."""
+        blocks = self.blocks()
+        split = blocks.reshape(len(blocks), -1, self.lanes, blocks[0, 0].size // self.atom.k, self.atom.k)
+        packed = np.ascontiguousarray(split.transpose((0, 3, 1, 4, 2) if self.atom.planar else (0, 3, 1, 2, 4)))
+        return self.memory.data(packed, "filters", self.atom.w, key=(self.tensor, "packed"))
+
+    def start(self, tile: Tile) -> Sums:
+        sums = super().start(tile)
+        for p, row in enumerate(sums if self.excess is not None else ()):
+            row.append(self.b.variable(row[0] & 0, f"excess{p}"))
+        return sums
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
+        if (excess := self.excess) is not None:
+            sums = [
+                [
+                    total - (row[-1] if excess.size == 1 else row[-1] * self.maths(cell).constant(excess, "excesses"))
+                    for cell, total in zip(cells, row, strict=False)
+                ]
+                for cells, row in zip(tile, sums, strict=True)
+            ]
+        return super().finish(tile, sums)
+
+    def accumulate(
+        self, tile: Tile, sums: Sums, source: Source, part: tuple[Index, int] | None = None, unroll: int = 1
+    ) -> None:
+        """Over the whole reduction, or over the `part` (first, count) of the input's channels."""
+        first, length = part or (Index(), self.run_length)
+        steps, short = ceil_div(length, self.atom.k), length <= self.atom.k * self.words
+        for y in self.b.loop("tap_y", 0, self.rows.size, unroll=1):
+            for x in self._counted("tap_x", self.runs_per_row, short):
+                for done, count in self._loads(steps, unroll):
+                    self.step(tile, sums, source, (y, x), first // self.atom.k + done, count)
+
+    def _counted(self, label: str, count: int, short: bool) -> Iterator[Index]:
+        return (
+            map(Index, range(count)) if short and count <= LONGEST_UNROLLED else self.b.loop(label, 0, count, unroll=1)
+        )
+
+    def _loads(self, steps: int, unroll: int) -> Iterator[tuple[Index, int]]:
+        if steps > LONGEST_UNROLLED:
+            return self.b.tiles("k", steps, self.words, unroll=unroll)
+        return ((Index(done), min(self.words, steps - done)) for done in range(0, steps, self.words))
+
+    def step(self, tile: Tile, sums: Sums, source: Source, tap: tuple[Index, Index], first: Index, count: int) -> None:
+        """`count` steps of one run, with x loaded once for all of them."""
+        k, lanes = self.atom.k, self.words if count > 1 else 1
+        for done in range(count):
+            weights = self._weights(tile[0], tap, first + done)
+            for cells, row in zip(tile, sums, strict=True):
+                cell = Cell(self.input_position(cells[0], tap, (first + lane(count)) * k), lanes, count)
+                x = self.centred(source.load(cell)) if k == 1 else source.words(cell)
+                for total, w in zip(row, weights, strict=True):
+                    self.add_product(total, x, w, done if x.lanes > 1 else None)
+
+    def input_position(self, output: Cell, tap: tuple[Index, Index], channel: Index) -> Position:
+        if isinstance(self.component, Gemm):
+            return (*broadcast_position(output.position[:-1], self.x.type.shape[:-1]), channel)
+        n, y, x, own = output.position
+        group = first_lane(own) // self.group_outputs if self.component.groups > 1 else 0
+        return n, self.rows.source(y, tap[0]), self.columns.source(x, tap[1]), channel + group * self.depth
+
+    def weight_index(self, cell: Cell, tap: tuple[Index, Index], step: Index) -> tuple[Index, Index]:
+        """Which step of which block holds this cell's weights, counted through all blocks, and its lane there."""
+        own, padded = first_lane(cell.position[-1]), round_up(self.group_outputs, self.block)
+        if self.component.groups > 1:
+            own += own // self.group_outputs * (padded - self.group_outputs)
+        block = own // self.block if padded * self.component.groups > self.block else Index()
+        run = (block * self.rows.size + tap[0]) * self.runs_per_row + tap[1]
+        return run * self.run_steps + step, own - block * self.block
+
+    def _weights(self, cells: Sequence[Cell], tap: tuple[Index, Index], step: Index) -> list[Value]:
+        if not self.packed:
+            return [self.unpacked_weight(cell, self._weight_position(cell, tap, step)) for cell in cells]
+        places = [self.weight_index(cell, tap, step) for cell in cells]
+        if self.excess is not None:
+            places.append((places[0][0], Index(self.block)))
+        return [self.load_weights(row * self.step_lanes + within) for row, within in places]
+
+    def load_weights(self, offset: Index) -> Value:
+        if self.atom.k == 1:
+            return storage.load(self._packed_weights, offset, Encoding(self.atom.w), self.lanes, self.lanes, "w")
+        return storage.load_words(self._packed_weights, offset * self.atom.k, self.lanes, self.lanes, "w")
+
+    def _weight_position(self, cell: Cell, tap: tuple[Index, Index], channel: Index) -> Position:
+        own = self.component.weight_position(cell.position[-1], *tap, channel)
+        if isinstance(self.component, Gemm):
+            return (*broadcast_position(cell.position[:-2], self.weights.type.shape[:-2]), *own)
+        return own

@@ -1,0 +1,128 @@
+"""Depthwise convolution. With a dot-product atom, each word of the source holds `k` neighbouring pixels of a channel."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen import storage
+from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, filters_of
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.storage import Encoding
+from dynfuse.codegen.tile import Cell, Source, Tile, first_lane
+from dynfuse.codegen.values import Value
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.index import Index
+from dynfuse.ir.types import Array, integer_range
+from dynfuse.ir.window import Slide
+
+WIDEST_UNROLLED = 11  # taps of a row
+MOST_UNROLLED = 9  # taps of the window, past which its rows are a loop
+
+Taps = tuple[int | None, ...]  # which tap of a row meets each element of a word
+
+
+def weight_planes(tensor: Tensor, atom: Atom) -> list[Array]:
+    """Centred weights (channel, kh, kw) as a sum of arrays that each fit the atom. A zero point can need two."""
+    rest, planes = filters_of(tensor)[..., 0], []
+    while atom.k > 1 and atom.w == "int8" and (np.clip(rest, *integer_range("int8")) != rest).any():
+        planes.append(np.clip(rest, *integer_range("int8")))
+        rest = rest - planes[-1]
+    return [*planes, rest]
+
+
+def words_for(columns: Slide, pixel: int, k: int) -> list[tuple[int, Taps]]:
+    """The words that hold an output's taps: each one's first column, which is a multiple of half a word."""
+    taps = {pixel * columns.stride - columns.before + tap * columns.dilation: tap for tap in range(columns.size)}
+    words = []
+    while taps:
+        first = min(taps)
+        starts = (first - first % k, first - first % max(k // 2, 1))
+        start = max(starts, key=lambda start: sum(start + at in taps for at in range(k)))
+        words.append((start, tuple(taps.pop(start + at, None) for at in range(k))))
+    return words
+
+
+class DepthwiseBody(WeightedSum):
+    """The source has a channel for each output channel. A tile is part of a row, and its input starts on a word."""
+
+    @cached_property
+    def _planes(self) -> list[Array]:
+        return weight_planes(self.tensor, self.atom)
+
+    @cached_property
+    def _tables(self) -> dict[Taps, list[Value]]:
+        return {}
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self.rows.size * self.columns.size <= MOST_UNROLLED
+
+    def prepare(self, tile: Tile) -> None:
+        """Load the weights here, outside the loops over pixels, if they are few enough to stay in registers."""
+        if self.is_unrolled:
+            for cell in tile[0]:
+                for pixel in range(len(tile)):
+                    for _, taps in words_for(self.columns, pixel, self.atom.k):
+                        for y in range(self.rows.size):
+                            self._weights(cell, Index(y), taps)
+
+    def accumulate(self, tile: Tile, sums: Sums, source: Source) -> None:
+        rows = (
+            map(Index, range(self.rows.size)) if self.is_unrolled else self.b.loop("tap_y", 0, self.rows.size, unroll=1)
+        )
+        for y in rows:
+            if self.columns.size <= WIDEST_UNROLLED:
+                self._row(tile, sums, source, y)
+                continue
+            for x in self.b.loop("tap_x", 0, self.columns.size):
+                for cells, row in zip(tile, sums, strict=True):
+                    for cell, total in zip(cells, row, strict=True):
+                        n, own_y, own_x, channel = cell.position
+                        pixel = source.load(
+                            cell.at(n, self.rows.source(own_y, y), self.columns.source(own_x, x), channel)
+                        )
+                        self.add_product(total, self.centred(pixel), self.tap_weight(cell, y, x))
+
+    def _row(self, tile: Tile, sums: Sums, source: Source, y: Index) -> None:
+        """From left to right, so that each word is loaded once and is soon done with."""
+        uses = [(*word, p) for p in range(len(tile)) for word in words_for(self.columns, p, self.atom.k)]
+        for v, cell in enumerate(tile[0]):
+            for start, taps, p in sorted(uses, key=lambda use: use[0]):
+                word = self._word(source, cell, y, start)
+                for weight in self._weights(cell, y, taps):
+                    self.add_product(sums[p][v], word, weight)
+
+    def _word(self, source: Source, first: Cell, tap_y: Index, start: int) -> Value:
+        (n, y, x, channel), k = first.position, self.atom.k
+
+        def at(column: int) -> Cell:
+            return first.at(n, self.rows.source(y, tap_y), x * self.columns.stride + column, channel)
+
+        if k == 1:
+            return self.centred(source.load(at(start)))
+        if start % k == 0:
+            return source.words(at(start))
+        return storage.straddle(source.words(at(start - k // 2)), source.words(at(start + k // 2)))
+
+    def tap_weight(self, cell: Cell, y: Index, x: Index) -> Value:
+        channel = cell.position[-1]
+        if not self.packed:
+            return self.unpacked_weight(cell, (y, x, channel))
+        return self.memory.constant(self._tap_weights, cell.at(y, x, channel), self._tap_weights.shape, "filters")
+
+    @cached_property
+    def _tap_weights(self) -> Array:
+        return np.ascontiguousarray(Encoding(self.atom.w).encoded(self._planes[0].transpose(1, 2, 0)))
+
+    def _weights(self, cell: Cell, y: Index, taps: Taps) -> list[Value]:
+        if self.atom.k == 1:
+            return [self.tap_weight(cell, y, Index(taps[0] or 0)).named("w")]
+        if taps not in self._tables:
+            self._tables[taps] = [self.memory.data(self._words(plane, taps), "filters") for plane in self._planes]
+        offset = y * self.tensor.type.shape[-1] + first_lane(cell.position[-1])
+        return [storage.load_words(table, offset, cell.lanes, cell.lanes, "w") for table in self._tables[taps]]
+
+    def _words(self, plane: Array, taps: Taps) -> Array:
+        """As (kh, channel)."""
+        columns = [np.zeros_like(plane[:, :, 0].T) if tap is None else plane[:, :, tap].T for tap in taps]
+        return np.ascontiguousarray(Encoding(self.atom.w).encoded(np.stack(columns, axis=-1))).view(np.int32)

@@ -1,0 +1,149 @@
+"""What convolutions, depthwise ones too, and GEMMs share: weights, zero points and the bias."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.maths import KernelMaths
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.storage import operand_encoding
+from dynfuse.codegen.tile import Cell, Tile, Values
+from dynfuse.codegen.values import Value, alike, splat
+from dynfuse.ir.components.contractions import Conv2d, Gemm
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.index import Position
+from dynfuse.ir.types import BYTES, Array, integer_range, is_float
+
+Sums = list[list[Value]]
+
+
+def has_packed_weights(tensor: Tensor) -> bool:
+    """Whether its weights are known now and shared by the whole batch. Others are read where they lie."""
+    weights = tensor.inputs[1]
+    batched = isinstance(tensor.component, Gemm) and max(weights.type.shape[:-2], default=1) > 1
+    return weights.value is not None and not batched
+
+
+def weight_zero_points(tensor: Tensor) -> Array:
+    quant = tensor.inputs[1].quant
+    return quant.zero_points if quant else np.zeros(1, np.int64)
+
+
+def filters_of(tensor: Tensor) -> Array:
+    """Packed weights as (out, kh, kw, depth), without their zero points."""
+    array = tensor.inputs[1].value
+    assert array is not None
+    if isinstance(tensor.component, Gemm):
+        array = array.reshape(array.shape[-2:]).T[:, None, None]
+    elif not isinstance(tensor.component, Conv2d):
+        array = array.transpose(2, 0, 1)[..., None]
+    if array.dtype.name not in BYTES:
+        return array
+    return array - weight_zero_points(tensor).astype(np.int16)[:, None, None, None]
+
+
+class WeightedSum:
+    """`start`, then any number of `accumulate`s, then `finish`.
+
+    With packed weights, sum((x - zero) * w) is sum(x * w) - zero * sum(w), and the second term joins the bias.
+    """
+
+    def __init__(self, memory: Memory, tensor: Tensor, atom: Atom) -> None:
+        self.memory, self.b, self.tensor, self.atom = memory, memory.b, tensor, atom
+        self.x, self.weights, *bias = tensor.inputs
+        self.bias = bias[0] if bias else None
+        self.packed = has_packed_weights(tensor)
+        assert tensor.component
+        slides = tensor.component.slides(*tensor.input_types)
+        assert slides
+        self.rows, self.columns = slides
+
+    @cached_property
+    def filters(self) -> Array:
+        return filters_of(self.tensor)
+
+    @cached_property
+    def _reach(self) -> tuple[Array, Array] | None:
+        """Each channel's least and greatest 8-bit sum with its bias, if that is known and cannot saturate."""
+        if self.x.dtype not in BYTES or not self.packed or (self.bias and self.bias.value is None):
+            return None
+        low, high = (end - self.x.type.zero_point for end in integer_range(self.x.dtype))
+        up, down = (part(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64) for part in (np.maximum, np.minimum))
+        bias = self.bias.value if self.bias and self.bias.value is not None else 0
+        least, most = low * up + high * down + bias, high * up + low * down + bias
+        return (least, most) if least.min() >= -(2**31) and most.max() < 2**31 else None
+
+    @property
+    def _starts_from_bias(self) -> bool:
+        return is_float(self.x.dtype) or self._reach is not None
+
+    @cached_property
+    def _first_integers(self) -> Array:
+        first = np.zeros(self.tensor.type.shape[-1], np.int64)
+        if self.packed:
+            zero = self.x.type.zero_point + operand_encoding(self.atom, self.x.dtype).offset
+            first -= zero * self.filters.sum(axis=(1, 2, 3), dtype=np.int64)
+        if self.bias and self.bias.value is not None and self._starts_from_bias:
+            first += self.bias.value
+        return first.astype(np.int32)
+
+    def maths(self, cell: Cell) -> KernelMaths:
+        return KernelMaths(self.memory, cell, self.tensor.type.shape)
+
+    def first_sum(self, cell: Cell) -> Value:
+        if self.x.dtype in BYTES:
+            return self.maths(cell).constant(self._first_integers, "biases")
+        return self._bias(cell) if self.bias else self.b.literal(0, self.atom.sums)
+
+    def _bias(self, cell: Cell) -> Value:
+        assert self.bias
+        if self.bias.value is not None:
+            return self.maths(cell).constant(self.bias.value, "biases")
+        return self.memory.load(self.bias, cell.at(cell.position[-1]))
+
+    def start(self, tile: Tile) -> Sums:
+        return [
+            [self.b.variable(splat(self.first_sum(cell), cell.lanes), f"sum{p}_{v}") for v, cell in enumerate(cells)]
+            for p, cells in enumerate(tile)
+        ]
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
+        return [
+            [self._finished(cell, total) for cell, total in zip(cells, row, strict=False)]
+            for cells, row in zip(tile, sums, strict=True)
+        ]
+
+    def _finished(self, cell: Cell, total: Value) -> Value:
+        if self.bias and not self._starts_from_bias:
+            return self.maths(cell).add_saturating(total, self._bias(cell))
+        if self._reach:
+            total.within(int(self._reach[0].min()), int(self._reach[1].max())).reach = self._reach
+        return total
+
+    def unpacked_weight(self, cell: Cell, position: Position) -> Value:
+        """The weights at this position of their own tensor, for the output's `cell`."""
+        weight, zeros = self.memory.load(self.weights, cell.at(*position)), weight_zero_points(self.tensor)
+        if not zeros.any():
+            return weight
+        return weight - (int(zeros[0]) if zeros.size == 1 else self.maths(cell).constant(zeros, "zero_points"))
+
+    def centred(self, x: Value) -> Value:
+        zero = self.x.type.zero_point
+        return x - zero if zero and not self.packed else x
+
+    def add_product(self, total: Value, x: Value, w: Value, lane: int | None = None) -> None:
+        """total += x * w. With a `lane`, x is that lane of the vector."""
+        b, op, w = self.b, self.atom.op, splat(w, total.lanes)
+        by_lane = total.lanes > 1 and b.has(f"{op}_lane", total)
+        if by_lane and (lane is not None or not b.has(op, total)):
+            b.assign(total, b.op(f"{op}_lane", splat(x, total.lanes), w, total, n=lane or 0))
+            return
+        if lane is not None:
+            x = b.op("element", x, kind=x.kind._replace(lanes=1), n=lane)
+        x = splat(x, total.lanes)
+        if b.has(op, total):
+            b.assign(total, b.op(op, x, w, total))
+        else:
+            x, w = alike(x, w)
+            b.assign(total, total + x * w)

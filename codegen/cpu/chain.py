@@ -1,0 +1,160 @@
+"""Turns a unit's stages into steps: each one's atom, its tile, and the ring that feeds it."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
+from dynfuse.codegen.bodies.stencils import padding_of
+from dynfuse.codegen.bodies.weighted import has_packed_weights
+from dynfuse.codegen.copies import copy_stage, is_spread
+from dynfuse.codegen.cpu.frame import Frame
+from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, Ring
+from dynfuse.codegen.cpu.steps import ContractionStep, MapStep, ReductionStep, StencilStep, Step
+from dynfuse.codegen.isa.table import Atom, plain_atom
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.steering import Wishes, wishes
+from dynfuse.codegen.storage import Encoding, operand_encoding
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.components.stencils import DepthwiseConv2d
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.options import Options
+from dynfuse.ir.types import BYTES, is_float, working_dtype
+from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
+from dynfuse.ir.window import Slide
+
+_STEPS = {Family.CONTRACTION: ContractionStep, Family.STENCIL: StencilStep, Family.REDUCTION: ReductionStep}
+
+
+def lanes_for(stage: Stage, layout: Layout) -> int:
+    """A reduction to one number reads vectors, whatever is done with that number."""
+    heavy = stage.heavy
+    folds = heavy and heavy.family == Family.REDUCTION and heavy.type.size < heavy.inputs[0].type.size
+    scalar = heavy.inputs[0].dtype == "int64" if heavy and folds else needs_scalars(stage.tensors)
+    return 1 if scalar else layout.isa.lanes
+
+
+@dataclass
+class Chain:
+    unit: Unit
+    layout: Layout
+    options: Options
+
+    def steps(self) -> list[Step] | Declined:
+        self.frame = Frame.of(self.unit)
+        steps = [self._step(stage) for stage in self.unit.stages]
+        if refusal := next(filter(None, (self._obstacle(*pair) for pair in pairwise(steps))), None):
+            return Declined(refusal)
+        head = steps[0]
+        if head.feed and not self._reads_memory(head):
+            steps.insert(0, self._step(copy_stage(head.heavy)))
+            head.feed = steps[0].stage.maps[0]
+        for producer, reader in pairwise(steps):
+            reader.ring = self._ring(producer, reader)
+        for step, reader in zip(steps, [*steps[1:], None], strict=True):
+            multiple = reader.ring.k if reader and isinstance(reader.ring, LaneRing) else 1
+            step.choose_tile(multiple)
+            if step.pixels % multiple and step.pixels < step.width:
+                return Declined(f"its tile of {step.pixels} pixels does not fill the next stage's words of {multiple}")
+        return steps
+
+    def _step(self, stage: Stage) -> Step:
+        isa, lanes, heavy = self.layout.isa, lanes_for(stage, self.layout), stage.heavy
+        if heavy is None:
+            return MapStep(stage, self.frame, isa, lanes)
+        assert heavy.family
+        wished = wishes(heavy, self.options, lanes)
+        return _STEPS[heavy.family](stage, self.frame, isa, lanes, wished, self._atom(stage, wished), heavy.inputs[0])
+
+    def _atom(self, stage: Stage, wished: Wishes) -> Atom | None:
+        heavy, isa = stage.heavy, self.layout.isa
+        assert heavy
+        depthwise = isinstance(heavy.component, DepthwiseConv2d)
+        if not (depthwise or heavy.family == Family.CONTRACTION):
+            return None
+        assert stage.slides
+        dtype, columns = heavy.inputs[0].dtype, stage.slides[1]
+        rounded = is_float(dtype) and not depthwise and (wished.fast_mode or self.options.precision == "bf16")
+        dot = isa.byte_atom if dtype in BYTES else isa.bfloat16_atom if rounded else None
+        if dot and has_packed_weights(heavy):
+            groups = getattr(heavy.component, "groups", 1)
+            if depthwise:
+                aligned = (wished.pixels or dot.k) * columns.stride % dot.k == 0
+                usable = aligned and not dot.planar and columns.size <= WIDEST_UNROLLED
+            else:
+                usable = groups == 1 or dtype in BYTES or heavy.inputs[1].type.shape[3] % dot.k == 0
+            if usable:
+                return dot
+        has_fma = isa.row("fma", "float32", 1) is not None
+        return plain_atom(working_dtype(dtype), has_fma if wished.fma is None else wished.fma)
+
+    def _obstacle(self, producer: Step, reader: Step) -> str | None:
+        assert reader.feed
+        if producer.lanes != reader.lanes or producer.lanes != self.layout.isa.lanes or reader.feed.dtype == "int64":
+            return "int64 arithmetic has no vectors, and would slow the other stage"
+        if reader.stage.is_channelwise:
+            if isinstance(producer, ReductionStep):
+                return "a reduction makes one pixel at a time, and a stencil's ring takes several"
+            if is_spread(reader.heavy):
+                return "a depth multiplier reads each channel into several lanes"
+            groups = getattr(producer.stage.heavy and producer.heavy.component, "groups", 1)
+            if groups > 1 and producer.channels // groups % producer.lanes:
+                return "its groups do not fill whole vectors"
+        elif math.prod(reader.feed.type.shape[:-1]) != math.prod(reader.stage.shape[:-1]) and self.frame.width:
+            return "the next stage reads each of its rows again for each matrix of a batch"
+        return None
+
+    def _reads_memory(self, step: Step) -> bool:
+        """Whether the first step can use its feed where it lies. If not, a copy fills a ring for it."""
+        feed, atom, slides = step.feed, step.atom, step.stage.slides
+        assert feed
+        if slides is None or isinstance(step, ReductionStep):
+            return True
+        if any(slide.is_padded for slide in slides) or is_spread(step.heavy):
+            return False
+        side_by_side, encoding = self.layout.stride(feed, -1) == 1, self.layout.encoding(self.layout.source_of(feed))
+        if isinstance(step, StencilStep):
+            return not atom or (atom.k == 1 and side_by_side)
+        assert atom
+        if math.prod(feed.type.shape[:-1]) != math.prod(step.stage.shape[:-1]) and self.frame.width:
+            return True
+        depth = feed.type.shape[-1] // getattr(step.heavy.component, "groups", 1)
+        return side_by_side and encoding == operand_encoding(atom, feed.dtype) and depth % atom.k == 0
+
+    def _ring(self, producer: Step, reader: Step) -> Ring:
+        feed, atom, slides = reader.feed, reader.atom, reader.stage.slides
+        assert feed and slides
+        if self.frame.width:
+            rows, columns = (Slide(size, size) for size in self.frame.extent(feed.type.shape))
+        else:
+            rows, columns = slides
+        encoding = operand_encoding(atom, feed.dtype) if atom else Encoding(working_dtype(feed.dtype))
+        k, channels = atom.k if atom else 1, feed.type.shape[-1]
+        padding = padding_of(reader.heavy)
+        common = (feed.type, self.frame, rows, columns, encoding, k, reader.lanes, padding)
+        ring: Ring
+        if reader.stage.is_channelwise:
+            ring = LaneRing(*common, channels=channels)
+        elif isinstance(producer, MapStep) and atom and self._comes_in_planes(producer, reader):
+            ring = PlanarRing(*common, channels=channels)
+        else:
+            ungrouped = getattr(reader.heavy.component, "groups", 1) == 1 and columns.dilation == 1
+            whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
+            ring = PixelRing(*common, channels=channels, whole_rows=whole_rows)
+            if isinstance(producer, MapStep) and channels % producer.lanes and ring.pitch == channels:
+                strides = ((self.layout.stride(x, -1), self.layout.stride(x, -2)) for x in _images(producer.stage))
+                producer.across_pixels = all(pair == (1, channels) for pair in strides) or channels < producer.lanes / 4
+        if isinstance(producer, MapStep):
+            producer.filled = ring
+        return ring
+
+    def _comes_in_planes(self, producer: Step, reader: Step) -> bool:
+        images, groups = _images(producer.stage), getattr(reader.heavy.component, "groups", 1)
+        whole_words = groups == 1 or (reader.atom and producer.channels // groups % reader.atom.k == 0)
+        in_planes = all(self.layout.stride(x, -2) == 1 and self.layout.stride(x, -1) != 1 for x in images)
+        return bool(images and whole_words and in_planes and producer.width > 1)
+
+
+def _images(stage: Stage) -> list[Tensor]:
+    """Its operands that vary from pixel to pixel."""
+    return [x for x in stage.operands if x.type.rank > 1 and x.type.shape[-2] > 1]

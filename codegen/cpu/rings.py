@@ -1,0 +1,191 @@
+"""Rings: the few rows of a tensor that its reader's window still needs, laid out as that reader's atom wants them.
+
+A ring holds its padding, so a body never tests for an edge. Rows outside the image are one shared row of padding.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from dynfuse.codegen import storage
+from dynfuse.codegen.cpu.frame import Frame
+from dynfuse.codegen.storage import Encoding, Piece
+from dynfuse.codegen.tile import Cell, Tile, Values, first_lane
+from dynfuse.codegen.values import Value, splat, where
+from dynfuse.ir.index import Index, Position
+from dynfuse.ir.kernel import Kind
+from dynfuse.ir.types import BYTES, TensorType, ceil_div, integer_range, round_up, working_dtype
+from dynfuse.ir.window import Slide
+
+CACHE_LINE = 64
+ALIASING_PITCH = 1024  # bytes; a tile's pixels this far apart would fight over a few sets of the L1 cache
+
+
+@dataclass
+class Ring(ABC):
+    type: TensorType
+    frame: Frame
+    rows: Slide
+    columns: Slide
+    encoding: Encoding
+    k: int  # elements to a word, for the reader's atom
+    lanes: int
+    padding: float
+    depth: int = 1  # rows
+    channels: int = 0  # that it holds at once, from `first_channel`
+    first_channel: Index = field(default_factory=Index)
+    pointer: Value = field(init=False)
+
+    @property
+    @abstractmethod
+    def _slot_bytes(self) -> int: ...
+
+    @property
+    def _holds_image(self) -> bool:
+        """Then its padding rows are real ones, and nothing wraps round."""
+        return self.depth >= self.rows.input >= self.rows.before + self.rows.overhang - 2
+
+    @property
+    def _slots(self) -> int:
+        if self._holds_image:
+            return self.rows.before + self.rows.input + self.rows.overhang
+        return self.depth + self.rows.is_padded
+
+    @property
+    def _padded_width(self) -> int:
+        return self.columns.before + self.columns.input + self.columns.overhang
+
+    @property
+    def nbytes(self) -> int:
+        """With a line to spare, since a word may be read past a row's end, to meet weights of zero."""
+        return round_up(self._slots * self._slot_bytes, CACHE_LINE) + CACHE_LINE
+
+    @property
+    def _pointer_dtype(self) -> str:
+        return self.encoding.dtype if self.k == 1 else "int32"
+
+    @property
+    def _has_gaps(self) -> bool:
+        return self.rows.is_padded or self.columns.is_padded
+
+    def place(self, scratch: Value, offset: int) -> None:
+        b = scratch.builder
+        self.pointer = b.declare(
+            "pointer", scratch, kind=Kind(self._pointer_dtype, 1, "global", True), n=offset, label="ring"
+        )
+        if self._has_gaps:
+            word, size = splat(b.literal(self.encoding.word(self.padding), "int32"), self.lanes), 4 * self.lanes
+            step = size // Encoding(self._pointer_dtype).size
+            for at in b.loop("filled", 0, self.nbytes // size):
+                b.effect("store", b.address(self.pointer, at * step), word, variant="word")
+
+    def _locate(self, position: Position) -> tuple[Index, Index]:
+        """The slot and the column."""
+        b, (y, x) = self.pointer.builder, self.frame.locate(self.type.shape, position)
+        if self._holds_image:
+            return y + self.rows.before, x
+        inside = b.all_hold(y, self.rows.input - 1 - y)
+        if inside is None:
+            return y % self.depth, x
+        return b.index(where(inside, b.scalar(y % self.depth), self.depth).named("slot"), 0, self.depth), x
+
+    @abstractmethod
+    def _offset(self, cell: Cell) -> Index: ...
+
+    def _count(self, cell: Cell) -> int:
+        """How many of the cell's lanes are moved."""
+        return cell.count
+
+    def load(self, cell: Cell) -> Value:
+        value = storage.load(self.pointer, self._offset(cell), self.encoding, cell.lanes, self._count(cell), "x")
+        return value.within(*integer_range(self.type.dtype)) if self.type.dtype in BYTES else value
+
+    def words(self, cell: Cell) -> Value:
+        return storage.load_words(self.pointer, self._offset(cell), cell.lanes, self._count(cell), "x")
+
+    def store(self, tile: Tile, values: Values) -> None:
+        """Each `k` rows of the tile become one row of words."""
+        padding = self.pointer.builder.literal(self.padding, working_dtype(self.type.dtype))
+        for first in range(0, len(tile), self.k):
+            for v, cell in enumerate(tile[first]):
+                own = [row[v] for row in values[first : first + self.k]]
+                filled = [splat(value, cell.lanes) for value in (*own, *[padding] * (self.k - len(own)))]
+                word = filled[0] if self.k == 1 else storage.interleaved(filled, self.encoding)
+                piece = Piece(self._offset(cell), word, self._count(cell))
+                storage.store(self.pointer, Encoding(self._pointer_dtype), [piece])
+
+
+@dataclass
+class PixelRing(Ring):
+    """[row][column][channel], for contractions and reductions. With `whole_rows`, pixels have no gaps between them."""
+
+    whole_rows: bool = False
+
+    @property
+    def pitch(self) -> int:
+        pitch = self.channels if self.whole_rows else round_up(self.channels, self.k)
+        return pitch + CACHE_LINE // self.encoding.size * (pitch * self.encoding.size % ALIASING_PITCH == 0)
+
+    @property
+    def _row_pitch(self) -> int:
+        return round_up(self._padded_width * self.pitch, CACHE_LINE // self.encoding.size)
+
+    @property
+    def _slot_bytes(self) -> int:
+        return self._row_pitch * self.encoding.size
+
+    @property
+    def _pointer_dtype(self) -> str:
+        return self.encoding.dtype
+
+    @property
+    def _has_gaps(self) -> bool:
+        return super()._has_gaps or self.channels % self.k != 0
+
+    def _offset(self, cell: Cell) -> Index:
+        slot, x = self._locate(cell.position)
+        return first_lane(slot * self._row_pitch + (x + self.columns.before) * self.pitch + cell.position[-1])
+
+    def store(self, tile: Tile, values: Values) -> None:
+        pairs = (pair for cells, row in zip(tile, values, strict=True) for pair in zip(cells, row, strict=True))
+        pieces = [Piece(self._offset(cell), splat(value, cell.lanes), cell.count) for cell, value in pairs]
+        storage.store(self.pointer, self.encoding, pieces)
+
+
+class LaneRing(Ring):
+    """[vector][row][column / k][lane][k], for stencils. A tile starts at a multiple of `k` columns."""
+
+    @property
+    def _left(self) -> int:
+        return ceil_div(self.columns.before, self.k)
+
+    @property
+    def _row_words(self) -> int:
+        return self._left + ceil_div(self.columns.input + self.columns.overhang, self.k)
+
+    @property
+    def _slot_bytes(self) -> int:
+        return round_up(self.channels, self.lanes) * self._row_words * 4
+
+    def _offset(self, cell: Cell) -> Index:
+        slot, x = self._locate(cell.position)
+        vector = (first_lane(cell.position[-1]) - self.first_channel) // self.lanes
+        return ((vector * self._slots + slot) * self._row_words + self._left + x // self.k) * self.lanes
+
+    def _count(self, cell: Cell) -> int:
+        return cell.lanes
+
+
+class PlanarRing(Ring):
+    """[row][channel / k][column][k], for a contraction whose input comes in planes, as NCHW does.
+
+    It is stored in tiles that have a row of vectors for each channel.
+    """
+
+    @property
+    def _slot_bytes(self) -> int:
+        return ceil_div(self.channels, self.k) * self._padded_width * 4
+
+    def _offset(self, cell: Cell) -> Index:
+        slot, x = self._locate(cell.position)
+        plane = slot * ceil_div(self.channels, self.k) + cell.position[-1] // self.k
+        return first_lane(plane * self._padded_width + x + self.columns.before)

@@ -1,0 +1,61 @@
+"""The CPU scheduler: rows and threads."""
+
+from dataclasses import dataclass, replace
+
+from dynfuse.codegen.cpu.chain import Chain
+from dynfuse.codegen.cpu.flat import Flat
+from dynfuse.codegen.cpu.steps import ContractionStep, Step
+from dynfuse.codegen.cpu.streaming import THREAD_WEIGHTS, Stream
+from dynfuse.codegen.drafts import Tiling, draft
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.memory import Memory
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.machine import Cpu
+from dynfuse.ir.options import Options
+from dynfuse.ir.units import Declined, Draft, Unit
+
+LAUNCH_CYCLES = 3000  # for threads to meet between kernels, and to fetch what the others wrote
+
+
+@dataclass
+class CpuScheduler:
+    cpu: Cpu
+    layout: Layout
+    options: Options
+
+    def _plan(self, unit: Unit) -> Stream | Flat | Declined:
+        heavy = unit.stages[0].heavy
+        if heavy is None or heavy.family == Family.REDUCTION:
+            if len(unit.stages) == 1:
+                return Flat(unit, self.layout)
+            if heavy and not unit.stages[0].slides:
+                return Declined("it reduces an axis other than the channels, so it makes no rows")
+        steps = Chain(unit, self.layout, self.options).steps()
+        return steps if isinstance(steps, Declined) else Stream(unit, steps, self.layout, self.cpu)
+
+    def cost(self, unit: Unit) -> float | Declined:
+        plan = self._plan(unit)
+        return plan if isinstance(plan, Declined) else plan.cost + LAUNCH_CYCLES * sum(THREAD_WEIGHTS.values())
+
+    def write(self, unit: Unit) -> Draft:
+        plan, memory = self._plan(unit), Memory(self.layout, unit.stored)
+        assert not isinstance(plan, Declined)
+        plan.emit(memory)
+        tilings = {step.stage: Tiling(step.describe(), step.atom, step.pixels, step.vectors) for step in plan.steps}
+        notes = [note for step in plan.steps for note in self._notes(step)]
+        written = draft(unit, memory, tilings, plan.summary(), notes)
+        kernel = replace(
+            written.kernel,
+            scratch_bytes=plan.scratch_bytes,
+            window=plan.work.window,
+            minimum_workload=plan.work.minimum,
+            split_first=plan.work.split_first,
+        )
+        return replace(written, kernel=kernel)
+
+    def _notes(self, step: Step) -> list[str]:
+        notes = [f"export_{side}_to_cl_image is ignored on a CPU" for side, wanted in step.wishes.images if wanted]
+        if isinstance(step, ContractionStep) and step.wishes.fast_mode:
+            used = step.atom.x == "bfloat16"
+            notes.append("fast_mode: operands are bf16" if used else "fast_mode: not used, as no bf16 multiply fits")
+        return notes

@@ -1,0 +1,176 @@
+"""Streams rows through a chain of steps. Each pass makes a few rows of the last, and what they need of the others.
+
+A step and the channelwise steps after it form a segment, which works through its channels a chunk at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dynfuse.codegen.bodies.maps import Sinks
+from dynfuse.codegen.cpu.steps import Band, Range, Step
+from dynfuse.codegen.cpu.work import Work
+from dynfuse.codegen.drafts import bytes_of_tensors
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.memory import Memory, Stored
+from dynfuse.codegen.values import where
+from dynfuse.ir.index import Index, clamp, maximum, minimum
+from dynfuse.ir.kernel import Kind
+from dynfuse.ir.machine import Cpu
+from dynfuse.ir.types import ceil_div
+from dynfuse.ir.units import Unit
+
+# Bytes that a core moves in a cycle without hiding them behind arithmetic, from each level of cache.
+L2_RATE, FAR_RATE = 96, 20
+PASS_CYCLES = 40  # to enter one step's loops
+THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0}  # one plan serves every thread count
+
+
+@dataclass
+class Stream:
+    unit: Unit
+    steps: Sequence[Step]
+    layout: Layout
+    cpu: Cpu
+
+    def __post_init__(self) -> None:
+        self.frame = self.steps[0].frame
+        self.height = self.frame.extent(self.steps[-1].stage.shape)[0]
+        self.segments: list[list[Step]] = []
+        for step in self.steps:
+            if self.segments and step.stage.is_channelwise:
+                self.segments[-1].append(step)
+            else:
+                self.segments.append([step])
+        counts = {ceil_div(self.height, passes) for passes in (1, 2, 3, 4, 7, 14, 28, 56)} | {1, min(2, self.height)}
+        self.cost, self.rows_per_pass, self.work = min(
+            (self._plan(rows, split) for rows in sorted(counts) for split in (0, 1)), key=lambda plan: plan[0]
+        )
+        self._size_rings(self.rows_per_pass)
+
+    @cached_property
+    def _window(self) -> tuple[int, int]:
+        """Threads that split the last segment's channels would each repeat the earlier segments."""
+        earlier = {x for segment in self.segments[:-1] for step in segment for x in step.stage.tensors}
+        return self.frame.images * self.height, self.segments[-1][0].blocks if self.unit.stored.isdisjoint(
+            earlier
+        ) else 1
+
+    def _rows_needed(self, rows: int) -> dict[Step, int]:
+        """Each step's rows, for this many of the last step's with nothing to start from."""
+        needed = {}
+        for step in reversed(self.steps):
+            needed[step] = rows
+            if step.ring:
+                rows = min(step.ring.rows.span(rows), step.ring.rows.input)
+        return needed
+
+    def _carries_rows(self, step: Step, rows_per_pass: int) -> bool:
+        return bool(step.ring and rows_per_pass < self.height and step.ring.rows.span() > step.ring.rows.stride)
+
+    def _size_rings(self, rows_per_pass: int) -> None:
+        needed = self._rows_needed(rows_per_pass)
+        for head, *followers in self.segments:
+            for step in (head, *followers):
+                if ring := step.ring:
+                    ring.depth = min(ring.rows.span(needed[step]), ring.rows.input)
+                    reused = step is not head and not self._carries_rows(step, rows_per_pass)
+                    ring.channels = min(head.chunk, ring.type.shape[-1]) if reused else ring.type.shape[-1]
+
+    def _plan(self, rows_per_pass: int, split_first: int) -> tuple[float, int, Work]:
+        self._size_rings(rows_per_pass)
+        rings = [step.ring for step in self.steps if step.ring]
+        least_rows = 2 if any(ring.rows.span() > ring.rows.stride for ring in rings) else 1
+        work = Work.of(self._window, self._cycles(rows_per_pass, *self._window), split_first, least_rows)
+        times = (weight * self._cycles(rows_per_pass, *work.largest_part(n)) for n, weight in THREAD_WEIGHTS.items())
+        return sum(times), rows_per_pass, work
+
+    @cached_property
+    def _tensor_cycles(self) -> float:
+        sizes = bytes_of_tensors(self.unit, self.layout)
+        return sum(size / (L2_RATE / 2 if size <= self.cpu.l2_bytes / 4 else FAR_RATE) for size in sizes)
+
+    def _cycles(self, rows_per_pass: int, rows: int, blocks: int) -> float:
+        """For one thread's part of the window."""
+        own_rows, share = min(rows, self.height), blocks / self._window[1]
+        needed, images = self._rows_needed(own_rows), rows / own_rows
+        passes = images * ceil_div(own_rows, rows_per_pass)
+        rings = [step.ring.nbytes for step in self.steps if step.ring]
+        resident = sum(rings) + sum(step.weight_bytes for step in self.steps)
+        cycles = self._tensor_cycles * rows / self._window[0] * (share + 1) / 2
+        for segment in self.segments:
+            part = share if segment is self.segments[-1] else 1
+            for step in segment:
+                cycles += part * (
+                    images * needed[step] * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES
+                )
+                again = (passes - 1) * self._cycles_per_byte(resident)
+                cycles += part * step.weight_bytes * (1 / FAR_RATE + again)
+                if ring := step.ring:
+                    row_bytes = ring.columns.input * ring.type.shape[-1] * ring.encoding.size
+                    moved = 2 * images * min(ring.rows.span(needed[step]), ring.rows.input) * row_bytes
+                    cycles += (
+                        part * moved * self._cycles_per_byte(sum(rings) if 2 * ring.nbytes > self.cpu.l1_bytes else 0)
+                    )
+        return cycles
+
+    def _cycles_per_byte(self, resident: int) -> float:
+        return (
+            0
+            if resident <= self.cpu.l1_bytes * 0.75
+            else 1 / (L2_RATE if resident <= self.cpu.l2_bytes * 0.6 else FAR_RATE)
+        )
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(step.ring.nbytes for step in self.steps if step.ring)
+
+    def summary(self) -> str:
+        rings = f", through {self.scratch_bytes} bytes of row rings" if self.scratch_bytes else ""
+        return f"Each pass makes {self.rows_per_pass} of an image's {self.height} rows{rings}."
+
+    def emit(self, memory: Memory) -> None:
+        b, offset = memory.b, 0
+        for step in self.steps:
+            if step.ring:
+                step.ring.place(b.name("(char *)scratch", Kind("uint8")), offset)
+                offset += step.ring.nbytes
+        first, end = self.work.bounds(b, 0)
+        for image in b.loop("image", first // self.height, (end - 1) // self.height + 1):
+            top = b.let("top", clamp(first - image * self.height, 0, self.height - 1))
+            bottom = b.let("bottom", clamp(end - image * self.height, 1, self.height))
+            for y in b.loop("pass_top", top, bottom, self.rows_per_pass):
+                ranges = dict(self._ranges(memory, top, y, b.let("pass_end", minimum(y + self.rows_per_pass, bottom))))
+                for segment in self.segments:
+                    self._emit_segment(memory, segment, image, ranges)
+
+    def _ranges(self, memory: Memory, top: Index, first: Index, end: Index) -> Iterator[tuple[Step, Range]]:
+        """The rows that each step makes in this pass. Those that the last pass made are still in their ring."""
+        b, y, made = memory.b, first, first
+        for step in reversed(self.steps):
+            yield step, (first, end)
+            if step.ring and self.frame.width is None:
+                rows = step.ring.rows
+                end, made = (clamp(rows.source(x - 1, rows.size - 1) + 1, 0, rows.input) for x in (end, made))
+                first = maximum(rows.source(first), 0)
+                if self._carries_rows(step, self.rows_per_pass):
+                    kept = where(b.scalar(y) == b.scalar(top), 0, b.scalar(made))
+                    first = maximum(first, b.index(kept, 0, rows.input))
+                first, end = b.let("needed_from", first), b.let("needed_to", end)
+
+    def _emit_segment(self, memory: Memory, segment: list[Step], image: Index, ranges: dict[Step, Range]) -> None:
+        shared = segment is self.segments[-1] and self.work.window[1] > 1
+        for chunk in segment[0].chunks(memory, self.work.bounds(memory.b, 1) if shared else None):
+            for step in segment[1:]:
+                assert step.ring
+                step.ring.first_channel = chunk[0] if step.ring.channels < step.ring.type.shape[-1] else Index()
+            for step in segment:
+                memory.b.comment(", ".join(x.component.kind for x in step.stage.tensors if x.component))
+                step.emit(Band(memory, image, ranges[step], self._sinks(memory, step)), chunk)
+
+    def _sinks(self, memory: Memory, step: Step) -> Sinks:
+        sinks: Sinks = [(x, Stored(memory, x)) for x in step.stage.tensors if x in self.unit.stored]
+        for reader in self.steps[self.steps.index(step) + 1 :][:1]:
+            assert reader.feed and reader.ring
+            sinks.append((reader.feed, reader.ring))
+        return sinks

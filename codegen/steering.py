@@ -1,0 +1,41 @@
+"""What the user's settings and the tuner ask of one component."""
+
+from dataclasses import dataclass
+
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import require
+from dynfuse.ir.options import Options
+
+LARGEST_TUNED_TILE = 32  # vectors
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """None leaves the choice to the scheduler."""
+
+    pixels: int | None = None
+    channels: int | None = None
+    depth: int | None = None
+    fma: bool | None = None
+    relaxed: bool = False
+    fast_mode: bool = False
+    images: tuple[tuple[str, bool], ...] = ()  # of "input", "weights" and "output", those that were stated
+
+
+def wishes(tensor: Tensor, options: Options, lanes: int) -> Wishes:
+    settings = getattr(tensor.component, "settings", None)
+    pixels, vectors = options.tiles.get(tensor.name, (None, None))
+    require(
+        pixels is None or (vectors and min(pixels, vectors) >= 1 and pixels * vectors <= LARGEST_TUNED_TILE),
+        f"{tensor.name!r}: a tile of {pixels} x {vectors} must hold 1 to {LARGEST_TUNED_TILE} vectors",
+    )
+    flags = ((side, getattr(settings, f"export_{side}_to_cl_image", None)) for side in ("input", "weights", "output"))
+    return Wishes(
+        pixels=getattr(settings, "m0", None) or pixels,
+        channels=getattr(settings, "n0", None) or (vectors and vectors * lanes),
+        depth=getattr(settings, "k0", None),
+        fma=getattr(settings, "is_fma_available", None),
+        relaxed=getattr(settings, "fast_relaxed_math", False),
+        fast_mode=getattr(settings, "fast_mode", False),
+        images=tuple((side, flag) for side, flag in flags if flag is not None),
+    )
