@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from example import side_by_side
+from guards import guarded, run_sanitized
 from tolerances import estimates
 
 import dynfuse as df
@@ -26,16 +27,21 @@ def check(example, target="cpu", fuse=(True, False), threads=THREADS):
         results = run(model, shown)
         problems = differences(shown, results)
         for count in () if target.startswith("opencl") else threads:
-            for name, result in run(df.Model(finely_split(model.program), count), shown).items():
+            for name, result in run(df.Model(finely_split(model.program), count), shown, at_end=False).items():
                 if not np.array_equal(result, results[name], equal_nan=True):
                     problems.setdefault(name, f"{count} threads do not give what one does")
         if problems:
             raise Mismatch({name: f"{problem} ({target}, fuse={fused})" for name, problem in problems.items()})
 
 
+def check_sanitized(example, target="cpu", fuse=True):
+    program = df.generate(example, target, fuse=fuse, **example.options)
+    if problems := differences(example, run_sanitized(program, example.arrays)):
+        raise Mismatch(problems)
+
+
 def compiled(example, target, fuse=True):
-    steering = {"precision": example.precision, "settings": example.settings, "cut_after": example.cuts}
-    return df.compile(example, target=target, threads=1, fuse=fuse, **steering)
+    return df.compile(example, target=target, threads=1, fuse=fuse, **example.options)
 
 
 def exposed(example):
@@ -53,10 +59,10 @@ def finely_split(program):
     return replace(program, kernels=tuple(replace(kernel, minimum_workload=(1, 1)) for kernel in program.kernels))
 
 
-def run(model, example):
-    """Into marked arrays: a fresh one may still hold the last run's right answer."""
-    marked = {port.name: np.full(port.shape, 91, port.dtype) for port in model.outputs}
-    return model.run(example.arrays, out=marked)
+def run(model, example, at_end=True):
+    """Every array touches a guard page. Outputs are marked, since fresh memory may hold the last run's right answer."""
+    inputs = {name: guarded(array, at_end) for name, array in example.arrays.items()}
+    return model.run(inputs, out={x.name: guarded(np.full(x.shape, 91, x.dtype), at_end) for x in model.outputs})
 
 
 def differences(example, results):

@@ -11,6 +11,10 @@ class Example(df.Graph):
         super().__init__()
         self.precision, self.arrays, self.cuts, self.settings = precision, {}, [], {}
 
+    @property
+    def options(self):
+        return {"precision": self.precision, "settings": self.settings, "cut_after": self.cuts}
+
     def given(self, array, quant=None, name=None):
         """An input that will be fed `array`."""
         x = self.input(name or f"x{len(self.inputs)}", array.shape, array.dtype, quant=quant)

@@ -14,10 +14,11 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
-from comparison import Mismatch, check
+from comparison import Mismatch, check, check_sanitized
 from example import side_by_side
 from graphs import build, draw_script, run_lines
 
@@ -33,6 +34,7 @@ class Trial:
     target: str
     fuse: bool
     precision: str | None
+    sanitized: bool
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ def failure_of(scripts, trial):
 def _try(scripts, trial):
     try:
         whole = side_by_side([build(lines, trial.precision) for lines in scripts])
-        check(whole, trial.target, trial.fuse, threads=(3,))
+        (check_sanitized if trial.sanitized else partial(check, threads=(3,)))(whole, trial.target, trial.fuse)
     except Mismatch as wrong:
         return Failure("wrong", str(wrong), frozenset(int(name.partition("/")[0]) for name in wrong.problems))
     except Exception as problem:
         frame = [f for f in traceback.extract_tb(problem.__traceback__) if f.name != "require"][-1]
-        complaint = re.search(r"error:? (.*)", str(problem))
+        complaint = re.search(r"(?:error|ERROR):? (.*?)(?: on (?:unknown )?address.*)?$", str(problem), re.MULTILINE)
         detail = re.sub(r"['‘].*?['’]|\d+", "", complaint[1])[:60] if complaint else ""  # noqa: RUF001
         kind = f"{type(problem).__name__} in {Path(frame.filename).name}:{frame.name} {detail}"
         return Failure(kind, f"{kind}: {complaint[0] if complaint else problem}"[:600])
@@ -139,13 +141,15 @@ def as_script(scripts, failure, trial):
     head = [
         *(f"# {line}" for line in failure.message.splitlines()[:4]),
         f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parent)!r})",
-        "from comparison import check; from example import *; from dynfuse.ir import composites",
+        "from comparison import *; from example import *; from dynfuse.ir import composites",
         "parts = []" if len(scripts) > 1 else "",
     ]
     start = "g = Example()" if trial.precision is None else f"g = Example({trial.precision!r})"
     body = [line for lines in scripts for line in (start, *lines, *["parts.append(g)"] * (len(scripts) > 1))]
     whole = "side_by_side(parts)" if len(scripts) > 1 else "g"
-    return "\n".join([*head, *body, f"check({whole}, {trial.target!r}, fuse={trial.fuse})", ""])
+    return "\n".join(
+        [*head, *body, f"check{'_sanitized' * trial.sanitized}({whole}, {trial.target!r}, fuse={trial.fuse})", ""]
+    )
 
 
 @click.command()
@@ -155,11 +159,12 @@ def as_script(scripts, failure, trial):
 @click.option("--batch", default=10, help="Graphs in each compilation.")
 @click.option("--unfused", default=1.0, help="The share of batches that also run with fuse=False.")
 @click.option("--reduced", default=0.1, help="The share of batches that run with precision f16 or bf16.")
+@click.option("--sanitize", is_flag=True, help="Run this processor's targets under AddressSanitizer and UBSan.")
 @click.option("--only", default="", help="Keep the graphs whose script matches this regular expression.")
 @click.option("--without", default="$^", help="Drop the graphs whose script matches this regular expression.")
 @click.option("--shrink", default=30.0, help="Seconds to spend on shrinking each failure.")
 @click.option("--save", type=click.Path(file_okay=False, path_type=Path), help="A folder for the failures' scripts.")
-def main(seed, count, targets, batch, unfused, reduced, only, without, shrink, save):
+def main(seed, count, targets, batch, unfused, reduced, sanitize, only, without, shrink, save):
     import dynfuse.pipeline  # noqa: F401  (once, instead of in every worker)
 
     def wanted_scripts():
@@ -173,7 +178,7 @@ def main(seed, count, targets, batch, unfused, reduced, only, without, shrink, s
     for turn, done in enumerate(range(0, count, batch)):
         scripts, choice = [next(source) for _ in range(min(batch, count - done))], random.Random(f"{seed} batch {turn}")
         precision = choice.choice(["f16", "bf16"]) if choice.random() < reduced else None
-        fused = Trial(names[turn % len(names)], True, precision)
+        fused = Trial(names[turn % len(names)], True, precision, sanitize)
         with tempfile.TemporaryDirectory() as os.environ["DYNFUSE_CACHE_DIR"]:
             for trial in [replace(fused, fuse=False), fused] if choice.random() < unfused else [fused]:
                 for group, failure in failing(scripts, trial) if scripts else []:

@@ -167,7 +167,7 @@ def test_huge_constants_are_refused_without_being_made():
 
 def test_a_few_bytes_cannot_ask_for_endless_folding(monkeypatch):
     b = Builder()
-    with pytest.raises(df.Error, match="limit"):
+    with pytest.raises(df.Error, match="decides a shape"):
         b.graph(b.Reshape(b.input(b.random(1)), b.Cast(b.ConstantOfShape([2**30]), to=7)))
     pooled = b.MaxPool(b.ConstantOfShape([1, 1, 999, 999]), kernel_shape=[500, 500])
     assert b.graph(pooled).outputs[pooled].value is None

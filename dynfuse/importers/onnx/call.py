@@ -57,7 +57,7 @@ class Call:
     def placed(self, value: Value) -> Placed:
         """In the graph, with no quantisation, as ONNX's tensors are. A bool is a uint8 of 0 or 1."""
         if not isinstance(value, Placed):
-            return Placed.of(self.graph.constant(value.astype(np.uint8) if value.dtype == bool else value))
+            return Placed.of(self.graph.constant(value.view(np.uint8) if value.dtype == bool else value))
         return value.holding(reinterpret(value.tensor, None)) if value.tensor.quant else value
 
     def known(self, position: int) -> Array | None:

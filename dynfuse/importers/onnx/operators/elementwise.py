@@ -67,7 +67,9 @@ def converted(x: Placed, dtype: str) -> Placed:
     if x.dtype == dtype:
         return x
     graph, value = x.tensor.graph, x.tensor.value
-    return x.holding(graph.cast(x.tensor, dtype) if value is None else graph.constant(value.astype(dtype)))
+    if value is None or value.size > MAX_FOLDED:
+        return x.holding(graph.cast(x.tensor, dtype))
+    return x.holding(graph.constant(value.astype(dtype)))
 
 
 def along_channels(call: Call, value: Value, x: Placed) -> Placed:
