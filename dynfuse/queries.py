@@ -119,7 +119,7 @@ def _separate_problems(recipe: Recipe, machine: Machine) -> list[str]:
         for tensor, settings in steering.items():
             alone = Options(precision=options.precision, settings=settings)
             problems += _problems(replace(recipe, graph=_alone(tensor), options=alone), machine)
-        unknown = [name for name in options.cut_after if name not in graph.tensors and name not in graph.outputs]
+        unknown = [name for name in options.cut_after if name not in graph.tensors]
         problems += [f"cut_after: there is no component {name!r}" for name in unknown]
     return problems
 
