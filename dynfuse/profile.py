@@ -52,7 +52,9 @@ class Profile:
                 # In whole nanoseconds, and never past the kernel's end, since slices on a track may not overlap.
                 length, shown = round(kernel.seconds * 1e9), round(getattr(kernel, field) * 1e9)
                 span = {"ts": start / 1e3, "dur": max(0, min(length - 1, shown)) / 1e3}
-                events.append({"ph": "X", "name": kernel.name, **track, **span, "args": asdict(kernel)})
+                events.append(
+                    {"ph": "X", "name": f"{kernel.number} {kernel.name}", **track, **span, "args": asdict(kernel)}
+                )
                 start += length
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 

@@ -10,6 +10,12 @@ def printable(text: object) -> str:
     )
 
 
+def shortened(name: str, length: int = 72) -> str:
+    """A converter may join the names of all the operators that it merged."""
+    name, half = printable(name), length // 2
+    return name if len(name) <= length else f"{name[: half - 1]}…{name[-half:]}"
+
+
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{_rounded(seconds * scale)} {unit}"

@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import compress, product
 
 import networkx as nx
 import numpy as np
@@ -34,13 +34,14 @@ from dynfuse.tuning import Steering, Subject, Tunings
 
 LEAST_GAIN = 0.02
 _LOADS, _ROUNDS_PER_LOAD, _TURN_SECONDS = 3, 3, 0.01
-_LEAST_SHARE = 0.005  # of the time, for a kernel to be worth the compiler's
+_LEAST_SHARE = 0.005
 
 
 @dataclass(frozen=True)
 class Best:
     steering: Steering
     program: Program
+    costly: tuple[Kernel, ...]  # those that are worth the compiler's time
     speedup: float  # over where the search began
 
 
@@ -59,12 +60,10 @@ class Search:
         wrong = wrong_outputs(graph, self._expected, reference.run(graph, inputs), precision)
         require(not wrong, f"{wrong} differ from the reference before any tuning; `dynfuse check` shows where")
         self._random, self._tried = random.Random(), list[Steering]()
-        self._shares = self._shares_of(model.program)
         self.subject = Subject.of(graph, None, recipe.present_machine(), precision)
         earlier = recipe.tuned(recipe.present_machine(), None)
-        self.best = Best(
-            earlier.steering if earlier and self._suits(earlier.steering) else Steering(), model.program, 1
-        )
+        steering = earlier.steering if earlier and self._suits(earlier.steering) else Steering()
+        self.best = Best(steering, model.program, self._costly(model.program), 1.0)
         self.wrong: list[Steering] = []
 
     @property
@@ -74,7 +73,7 @@ class Search:
     def step(self) -> bool:
         """One trial. False if there is nothing left to try."""
         best = self.best
-        choices = (self._next_change(x) for x in best.program.kernels if self._shares[x.name] >= _LEAST_SHARE)
+        choices = map(self._next_change, best.costly)
         changes = _apart([change for change in choices if change])
         if not changes:
             return False
@@ -97,8 +96,7 @@ class Search:
         before, after = self._timed(best.program, program)
         whole = float(np.median(before.sum(axis=1) / after.sum(axis=1)))
         if whole > 1 and is_win(*np.sum([x.seconds(before, after) for x in regions], axis=0)):
-            self._shares = self._shares_of(program)
-            self.best = Best(_together(best.steering, changes), program, best.speedup * whole)
+            self.best = Best(_together(best.steering, changes), program, self._costly(program), best.speedup * whole)
 
     def _built(self, changes: list[Steering]) -> tuple[list[Steering], Program | None]:
         """As many of the changes as the generator takes, and their program, whose results are right."""
@@ -152,9 +150,9 @@ class Search:
         repeats = math.ceil(2 * _TURN_SECONDS / (time.perf_counter() - start))
         return np.array(model.time_kernels(*self._arrays, repeats=max(3, repeats)))
 
-    def _shares_of(self, program: Program) -> dict[str, float]:
+    def _costly(self, program: Program) -> tuple[Kernel, ...]:
         seconds = self._turn(Model(program, self._threads))
-        return {x.name: taken / seconds.sum() for x, taken in zip(program.kernels, seconds, strict=True)}
+        return tuple(compress(program.kernels, seconds >= _LEAST_SHARE * seconds.sum()))
 
     def _next_change(self, kernel: Kernel) -> Steering | None:
         """At random, so that another run explores elsewhere, but the likelier changes tend to come first."""

@@ -92,7 +92,7 @@ def test_profile_prints_a_table_and_writes_a_trace(block):
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     for track in (1, 2, 3):
         slices = [x for x in events if x["ph"] == "X" and x["tid"] == track]
-        assert [x["name"] for x in slices] == [x["name"] for x in kernels]
+        assert [x["name"] for x in slices] == [f"{x['number']} {x['name']}" for x in kernels]
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
     assert len(dynfuse("profile", block, *BRIEFLY, "--no-fuse").splitlines()) == len(kernels) + 4
 

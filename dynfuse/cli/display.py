@@ -33,7 +33,7 @@ def progress(step: str, seconds: float | None = None) -> Iterator[Callable[[str]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
-    """A heading that starts with ">" is of a column that lines up on the right. In a pipe, nothing is wrapped."""
+    """A heading that starts with ">" lines its column up on the right. A tuple is a cell of several lines."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -44,7 +44,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
         is_number = heading.startswith(">")
         table.add_column(heading.lstrip(">"), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text("\n".join(map(printable, x if isinstance(x, tuple) else [x]))) for x in row))
     if title:
         click.secho(f"\n{printable(title)}", bold=True)
     Console(width=None if sys.stdout.isatty() else 1000).print(table)

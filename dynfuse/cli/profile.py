@@ -19,6 +19,7 @@ from dynfuse.text import duration, printable
 @options.model
 @inputs.one_inference
 @click.option("--trace", "--output", "-o", type=options.PATH, help="Write a .json trace that Perfetto opens.")
+@click.option("--stages", is_flag=True, help="Show each kernel's stages, shapes and tiles in place of its name.")
 @options.seconds(1, "How long to time the model for.")
 @options.target
 @options.threads
@@ -32,6 +33,7 @@ def profile(
     shapes: options.NamedShapes,
     tensors: Sequence[str],
     trace: Path | None,
+    stages: bool,
     seconds: float,
     target: str,
     threads: int | None,
@@ -53,18 +55,18 @@ def profile(
     if as_json:
         print_json(asdict(result))
         return
-    print_profile(result)
+    print_profile(result, stages=stages)
     if trace:
         click.echo(f"wrote {printable(trace)}")
 
 
-def print_profile(result: profiling.Profile, title: str | None = None) -> None:
+def print_profile(result: profiling.Profile, title: str | None = None, *, stages: bool = True) -> None:
     def measures(x: profiling.Profile | profiling.KernelProfile, share: float) -> list[str]:
         floors = x.compute_floor_seconds, x.memory_floor_seconds
         beside = (f"{duration(floor)} {floor / x.seconds:4.0%}" if floor and x.seconds else "" for floor in floors)
         return [duration(x.seconds), f"{share:.1%}", *beside]
 
-    rows = [(x.number, *measures(x, x.share), x.name) for x in result.kernels]
+    rows = [(x.number, *measures(x, x.share), x.stages if stages else x.name) for x in result.kernels]
     headings = (">#", ">Time", ">Share", ">Compute floor", ">Memory floor", "Kernel")
     print_table(headings, [*rows, ("", *measures(result, 1), "all")], title)
     peaks = (f", peak {rate / 1e9:.0f} GMAC/s in {dtype}" for dtype, rate in result.peak_multiplies_per_second.items())

@@ -22,7 +22,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(printable=text.printable, size=text.size, counted=text.counted)
+_TEMPLATES.filters.update(printable=text.printable, shortened=text.shortened, size=text.size, counted=text.counted)
 
 
 class Explanation:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dynfuse.explain.links import Link, Node
 from dynfuse.ir.errors import Error
 from dynfuse.ir.program import Program
-from dynfuse.text import printable
+from dynfuse.text import printable, shortened
 
-_COLUMNS = 76
+_COLUMNS = 60
 _CHARACTER, _LINE, _MARGIN = 6.7, 15, 8  # in pixels, for an 11-pixel monospaced font
 _PER_INCH = 72
 
@@ -68,13 +68,14 @@ def _labels(program: Program) -> dict[Node, list[str]]:
     labels: dict[Node, list[str]] = {}
     for kind, ports in (("input", program.inputs), ("output", outputs)):
         for number, port in enumerate(ports):
-            labels[kind, number] = [f"{_shortened(port.name)}: {port.dtype}{list(port.shape)}"]
+            labels[kind, number] = [f"{shortened(port.name)}: {port.dtype}{list(port.shape)}"]
     for number, kernel in enumerate(program.kernels):
-        stages = (textwrap.wrap(printable(stage), _COLUMNS, subsequent_indent="  ") for stage in kernel.report.stages)
-        labels["kernel", number] = [f"{number}  {_shortened(kernel.name)}", *(x for lines in stages for x in lines)]
+        stages = (_wrapped(printable(stage)) for stage in kernel.report.stages)
+        labels["kernel", number] = [f"{number}  {shortened(kernel.name)}", *(x for lines in stages for x in lines)]
     return labels
 
 
-def _shortened(name: str) -> str:
-    name, half = printable(name), _COLUMNS // 2 - 3
-    return name if len(name) <= 2 * half else f"{name[:half]}…{name[-half:]}"
+def _wrapped(stage: str) -> list[str]:
+    what, _, how = stage.partition(": ")
+    details = (f"  {line}" for part in how.split("; ") for line in textwrap.wrap(part, _COLUMNS))
+    return [*textwrap.wrap(what, _COLUMNS), *details]

@@ -9,15 +9,16 @@ Link = tuple[Node, Node]
 
 
 def links(program: Program, graph: Graph | None) -> list[Link]:
-    """A kernel reads from the last one that wrote a place. Only the graph can tell whether the earlier writers made
-    other parts of that tensor, or older tensors that lay there.
+    """A kernel reads from all that wrote a place since it was last read. Only the graph can tell whether the earlier
+    writers made other parts of that tensor, or older tensors that lay there.
     """
     feeders = _feeders(program, graph) if graph else set()
     found: list[Link] = []
     writers: dict[tuple[str, int], list[int]] = {}
+    last_read: dict[tuple[str, int], int] = {}
     for number, kernel in enumerate(program.kernels):
         for x in sorted(kernel.arguments, key=lambda x: x.written):
-            earlier = writers.setdefault((x.space, x.place), [])
+            earlier = writers.setdefault(place := (x.space, x.place), [])
             if x.written:
                 earlier.append(number)
                 if x.space == "output" and x.place < len(program.outputs) - len(program.checks):
@@ -25,7 +26,8 @@ def links(program: Program, graph: Graph | None) -> list[Link]:
             elif x.space == "input":
                 found.append((("input", x.place), ("kernel", number)))
             else:
-                sources = [n for n in earlier if (n, number) in feeders] or earlier[-1:]
+                sources = [n for n in earlier if n >= last_read.get(place, 0) or (n, number) in feeders] or earlier[-1:]
+                last_read[place] = number
                 found += [(("kernel", n), ("kernel", number)) for n in sources]
     return list(dict.fromkeys(found))
 
