@@ -9,7 +9,9 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, product
+from functools import reduce
+from itertools import compress, product, zip_longest
+from operator import or_
 
 import networkx as nx
 import numpy as np
@@ -42,7 +44,8 @@ class Best:
     steering: Steering
     program: Program
     costly: tuple[Kernel, ...]  # those that are worth the compiler's time
-    speedup: float  # over where the search began
+    speedup: float = 1.0  # over where the search began
+    kept: int = 0
 
 
 class Search:
@@ -63,7 +66,7 @@ class Search:
         self.subject = Subject.of(graph, None, recipe.present_machine(), precision)
         earlier = recipe.tuned(recipe.present_machine(), None)
         steering = earlier.steering if earlier and self._suits(earlier.steering) else Steering()
-        self.best = Best(steering, model.program, self._costly(model.program), 1.0)
+        self.best = Best(steering, model.program, self._costly(model.program))
         self.wrong: list[Steering] = []
 
     @property
@@ -72,9 +75,7 @@ class Search:
 
     def step(self) -> bool:
         """One trial. False if there is nothing left to try."""
-        best = self.best
-        choices = map(self._next_change, best.costly)
-        changes = _apart([change for change in choices if change])
+        best, changes = self.best, list(self._next_changes())
         if not changes:
             return False
         changes, program = self._built(changes)
@@ -96,13 +97,15 @@ class Search:
         before, after = self._timed(best.program, program)
         whole = float(np.median(before.sum(axis=1) / after.sum(axis=1)))
         if whole > 1 and is_win(*np.sum([x.seconds(before, after) for x in regions], axis=0)):
-            self.best = Best(_together(best.steering, changes), program, self._costly(program), best.speedup * whole)
+            self.best = Best(
+                self._with(changes), program, self._costly(program), best.speedup * whole, best.kept + len(changes)
+            )
 
     def _built(self, changes: list[Steering]) -> tuple[list[Steering], Program | None]:
         """As many of the changes as the generator takes, and their program, whose results are right."""
         while changes:
             try:
-                model = Model(self._steered(_together(self.best.steering, changes)), self._threads)
+                model = Model(self._steered(self._with(changes)), self._threads)
             except Error as problem:
                 refused = [x for x in changes if any(repr(name) in str(problem) for name in x.names)]
             else:
@@ -116,6 +119,13 @@ class Search:
             else:
                 changes = self._random.sample(changes, len(changes) // 2)
         return [], None
+
+    def _with(self, changes: Sequence[Steering]) -> Steering:
+        """Every other cut is held in place. Otherwise one change would make the fuser move them all."""
+        seams = [kernel.report.seams for kernel in self.best.program.kernels]
+        ends = frozenset(name for own in seams for name in own[-1:] if name in self._graph.tensors)
+        held = Steering(cut_after=ends, fuse_after=frozenset(name for own in seams for name in own[:-1]))
+        return reduce(or_, changes, self.best.steering | held)
 
     def _steered(self, steering: Steering) -> Recipe:
         return replace(self._recipe, options=steering.under(self._recipe.options))
@@ -154,15 +164,24 @@ class Search:
         seconds = self._turn(Model(program, self._threads))
         return tuple(compress(program.kernels, seconds >= _LEAST_SHARE * seconds.sum()))
 
-    def _next_change(self, kernel: Kernel) -> Steering | None:
+    def _next_changes(self) -> Iterator[Steering]:
         """At random, so that another run explores elsewhere, but the likelier changes tend to come first."""
-        untried = [(change, weight) for change, weight in self._changes(kernel) if change not in self._tried]
-        return self._random.choices(*zip(*untried, strict=True))[0] if untried else None
+        kernels, is_taken = self.best.program.kernels, False
+        for kernel, following in zip_longest(kernels, kernels[1:]):
+            offered = self._changes(kernel, following) if kernel in self.best.costly and not is_taken else ()
+            untried = [(change, weight) for change, weight in offered if change not in self._tried]
+            chosen = self._random.choices(*zip(*untried, strict=True)) if untried else []
+            is_taken = any(change.fuse_after for change in chosen)
+            yield from chosen
 
-    def _changes(self, kernel: Kernel) -> Iterator[tuple[Steering, float]]:
-        for name in kernel.report.seams:
-            is_end = name == kernel.report.seams[-1]
-            yield Steering(fuse_after=frozenset([name])) if is_end else Steering(cut_after=frozenset([name])), 2
+    def _changes(self, kernel: Kernel, following: Kernel | None) -> Iterator[tuple[Steering, float]]:
+        inside, end = kernel.report.seams[:-1], frozenset(kernel.report.seams[-1:])
+        for name in inside:
+            yield Steering(cut_after=frozenset([name])), 1
+        if following:
+            yield Steering(fuse_after=end), 1
+            for name in (*inside[-1:], *following.report.seams[:-1][:1]):  # the cut moves by one stage
+                yield Steering(cut_after=frozenset([name]), fuse_after=end), 1
         for name, *tile in kernel.report.tiles:
             if isinstance(self._machine, Gpu):
                 yield from ((Steering(settings={name: x}), 0.3) for x in self._gpu_settings(name))
@@ -191,17 +210,6 @@ def _cpu_tiles(machine: Cpu, pixels: int, vectors: int) -> Iterator[tuple[tuple[
         growth = math.prod(tile) / (pixels * vectors)
         if tile != (pixels, vectors) and (tile[0] + 1) * tile[1] < registers and 0.5 <= growth <= 2:
             yield tile, 1 / (abs(tile[0] - pixels) + abs(tile[1] - vectors)) ** 1.5
-
-
-def _apart(changes: list[Steering]) -> list[Steering]:
-    """One for each name."""
-    return list({frozenset(change.names): change for change in changes}.values())
-
-
-def _together(first: Steering, changes: Sequence[Steering]) -> Steering:
-    for change in changes:
-        first |= change
-    return first
 
 
 @dataclass(frozen=True)

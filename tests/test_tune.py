@@ -145,7 +145,7 @@ def test_only_a_steady_gain_is_a_win():
 def rig(monkeypatch, changes, cost):
     """The search may make these changes, and a kernel takes `cost(kernel)` seconds."""
 
-    def offered(self, kernel):
+    def offered(self, kernel, following):
         return [(change, 1) for change in changes if change.names <= set(kernel.components)]
 
     monkeypatch.setattr(tune.Search, "_changes", offered)
@@ -161,7 +161,7 @@ def test_the_search_keeps_wins_and_later_compiles_use_them(monkeypatch):
     report = dynfuse("tune", "block.onnx", "-o", "shipped.json", "--json")
     assert (report["ended"], report["tried"], report["kept"]) == ("nothing is left to try", 3, 1)
     assert tiles_of(df.compile(df.load("block.onnx")).program)["expand"] == (3, 1)
-    assert [x.steering for x in tuning.read(Path("shipped.json"))] == [Steering(tiles={"expand": (3, 1)})]
+    assert [x.steering.tiles for x in tuning.read(Path("shipped.json"))] == [{"expand": (3, 1)}]
 
 
 def test_a_wrong_candidate_is_not_kept(monkeypatch):

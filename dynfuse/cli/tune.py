@@ -88,7 +88,7 @@ def tune(
     if search:
         for path in paths:
             tuning.write(path, search.subject, search.best.steering)
-        report |= {"tried": search.tried, "kept": len(search.best.steering.names), "speedup": search.best.speedup}
+        report |= {"tried": search.tried, "kept": search.best.kept, "speedup": search.best.speedup}
         report |= {"wrong": list(map(repr, search.wrong)), "written": paths}
     if as_json:
         print_json(report | {"seconds": time.monotonic() - start})
