@@ -1,8 +1,10 @@
 """What tests need from the machine, and the fixtures that they share.
 
 `@pytest.mark.needs("qemu", "clang")` skips a test, with the reason, where one of those is missing. A need is "shared",
-"qemu", "opencl", "gpu", "cpu:FEATURE", "module:NAME" or a program's name. With CI=true a skip is a failure, unless it
-is for hardware: a GPU, or an instruction set that this processor lacks.
+"qemu", "opencl", "module:NAME" or a program's name. With CI=true a skip is a failure.
+
+No install can supply hardware, so where it is missing these are deselected: tests marked `gpu` or
+`needs("cpu:FEATURE")`, and those whose `target` has an instruction set that this processor lacks.
 """
 
 import functools
@@ -18,7 +20,6 @@ import dynfuse as df
 from dynfuse.backends import compiler, emulated, host
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-HARDWARE = "this hardware lacks"
 
 TARGET_NEEDS = {
     "cpu": (),
@@ -28,6 +29,11 @@ TARGET_NEEDS = {
     "neon:cortex-a76": ("qemu",),
     "opencl": ("opencl",),
 }
+OTHER_TARGET_NEEDS = {"avx512": ("cpu:avx512bw", "cpu:avx512_vnni")}
+
+
+def needs_of(target):
+    return (TARGET_NEEDS | OTHER_TARGET_NEEDS).get(target.partition(":")[0], ())
 
 
 @functools.cache
@@ -37,7 +43,7 @@ def lacking(need):
     if kind == "shared":
         return None if (SHARED / "models").is_dir() else "there is no ../shared folder of models and photos"
     if kind == "cpu":
-        return None if name in host.cpu().features else f"{HARDWARE} {name}"
+        return None if name in host.cpu().features else f"this processor lacks {name}"
     if kind == "module":
         return None if importlib.util.find_spec(name) else f"the Python package {name} is not installed"
     try:
@@ -49,7 +55,7 @@ def lacking(need):
         if kind in ("opencl", "gpu"):
             from dynfuse.backends.opencl_device import chosen_device
 
-            return None if chosen_device().is_gpu or kind == "opencl" else f"{HARDWARE} a GPU"
+            return None if chosen_device().is_gpu or kind == "opencl" else "there is no GPU"
     except df.Error as problem:
         return str(problem)
     return None if shutil.which(need) else f"{need} is not installed"
@@ -64,11 +70,26 @@ def skip_unless(*needs):
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime otherwise reports its use over the network
     config.addinivalue_line("markers", "needs(*needs): skip where one of these is missing; see tests/conftest.py")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and is deselected without one")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment, and so share the folder
         folder = tempfile.mkdtemp(prefix="dynfuse-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ["DYNFUSE_CACHE_DIR"] = folder
         os.environ["DYNFUSE_TUNING_DIR"] = os.path.join(folder, "tuning")
+
+
+def lacks_hardware(item):
+    needs = [need for marker in item.iter_markers("needs") for need in marker.args]
+    needs += ["gpu"] if item.get_closest_marker("gpu") else []
+    if hasattr(item, "callspec") and isinstance(target := item.callspec.params.get("target"), str):
+        needs += needs_of(target)
+    return any(lacking(need) for need in needs if need == "gpu" or need.startswith("cpu:"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if lacks_hardware(item)])
+    items[:] = [item for item in items if not lacks_hardware(item)]
 
 
 def pytest_runtest_setup(item):
@@ -78,9 +99,7 @@ def pytest_runtest_setup(item):
 
 def fail_a_skip_in_ci(report):
     if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
-        reason = report.longrepr[2]
-        if HARDWARE not in reason:
-            report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+        report.outcome, report.longrepr = "failed", f"CI may not skip this. {report.longrepr[2]}"
     return report
 
 
@@ -103,10 +122,8 @@ def need():
 @pytest.fixture(scope="session", params=TARGET_NEEDS)
 def target(request):
     """Every kind of target. Choose others with `@pytest.mark.parametrize("target", [...], indirect=True)`."""
-    name = request.param
-    others = {"avx512": ("cpu:avx512bw", "cpu:avx512_vnni")}
-    skip_unless(*(TARGET_NEEDS | others)[name.partition(":")[0]])
-    return name
+    skip_unless(*needs_of(request.param))
+    return request.param
 
 
 @pytest.fixture(scope="session")

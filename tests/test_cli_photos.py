@@ -21,10 +21,12 @@ def saved(picture, path, **options):
 def test_every_way_of_saving_gives_the_same_pixels(tmp_path):
     colour, grey, turned = Image.fromarray(PIXELS), Image.fromarray(GREY), Image.Exif()
     turned[0x0112] = 6
+    indexed = Image.fromarray(GREY // 10)
+    indexed.putpalette(PIXELS.tobytes())
     for path in (
         saved(colour, tmp_path / "UPPER.PNG"),
         saved(colour.convert("RGBA"), tmp_path / "alpha.png"),
-        saved(colour.quantize(), tmp_path / "palette.gif"),
+        saved(indexed, tmp_path / "palette.gif"),
         saved(colour.convert("CMYK"), tmp_path / "print.tiff"),
         saved(colour.rotate(90, expand=True), tmp_path / "phone.png", exif=turned),
         saved(colour, tmp_path / "really-a-png.jpg", format="PNG"),

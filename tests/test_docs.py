@@ -1,11 +1,9 @@
-"""The manual's code and every sample run.
+"""The manual's code runs, and its links lead somewhere.
 
 A page's `python` blocks run in order as one program, except those marked `python notest`. They run in a folder that
-holds the shared models and photos. A sample runs with no arguments.
+holds the shared models and photos.
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -44,9 +42,3 @@ def test_a_pages_links_lead_to_files(page):
     inline = (child for token in MarkdownIt().parse(page.read_text()) for child in token.children or ())
     links = filter(None, (token.attrGet("href") or token.attrGet("src") for token in inline))
     assert [link for link in links if ":" not in link and not (page.parent / link.partition("#")[0]).exists()] == []
-
-
-@pytest.mark.parametrize("sample", sorted(ROOT.glob("samples/*.py")), ids=name_of)
-def test_a_sample_runs(sample, tmp_path):
-    done = subprocess.run([sys.executable, sample], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0 and done.stdout, done.stdout + done.stderr

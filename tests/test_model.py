@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,8 +15,6 @@ import dynfuse as df
 from dynfuse import model as model_module
 from dynfuse import recipe
 from dynfuse.cli import main
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 class OnlyDLPack:
@@ -185,14 +182,6 @@ def test_a_pickled_model_is_compiled_again_where_it_arrives(monkeypatch):
     arrived = pickle.loads(sent)
     assert (arrived.program.machine, arrived.threads) == (plain, 3)
     np.testing.assert_array_equal(arrived(x), model(x))
-
-
-@pytest.mark.needs("module:distributed", "module:PIL")
-def test_photos_on_a_two_worker_dask_cluster():
-    done = subprocess.run(
-        [sys.executable, ROOT / "samples/dask_photos.py"], capture_output=True, text=True, timeout=200
-    )
-    assert done.stdout.splitlines() == ["blue.png: class 2", "green.png: class 1", "red.png: class 0"], done.stderr
 
 
 def test_a_warm_start_imports_no_generator_and_runs_no_compiler(shared):

@@ -82,8 +82,8 @@ def test_a_tensor_too_wide_for_an_image_and_a_size_that_no_group_divides():
     check(g, "opencl:mali-g78", fuse=True)
 
 
-def test_each_instruction_set_has_its_own_cache_entry(need, tmp_path, monkeypatch):
-    need("cpu:avx2", "cpu:fma")
+@pytest.mark.needs("cpu:avx2", "cpu:fma")
+def test_each_instruction_set_has_its_own_cache_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("DYNFUSE_CACHE_DIR", str(tmp_path))
     for target in ("avx2", "c", "avx2"):
         compiled(block(), target)

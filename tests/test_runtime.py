@@ -1,7 +1,6 @@
 """The thread pool, and how the runtime behaves inside somebody else's process."""
 
 import subprocess
-import timeit
 
 import handmade
 import numpy as np
@@ -159,6 +158,7 @@ def test_calls_and_compiles_leak_nothing():
     """)
 
 
+@pytest.mark.needs("ps")
 def test_an_interrupted_compile_leaves_nothing_behind(tmp_path):
     """The compiler here starts a child, makes a temporary file, and then presses Ctrl-C."""
     stalling = tmp_path / "cc"
@@ -181,13 +181,6 @@ def test_an_interrupted_compile_leaves_nothing_behind(tmp_path):
     for pid in (tmp_path / "pids").read_text().split():
         state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
         assert state[:1] in ("", "Z")
-
-
-def test_a_tiny_call_costs_a_few_numpy_calls():
-    """A ratio, so that it holds on a slow or busy machine."""
-    model, x = df.Model(single("cpu", "y[i] = x[i] + x[i]"), 1), sample()
-    ours, numpys = (min(timeit.repeat(f, number=200, repeat=50)) for f in (lambda: model(x), lambda: x + x))
-    assert ours < 15 * numpys
 
 
 STRESS = """

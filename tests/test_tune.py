@@ -176,7 +176,9 @@ def test_a_wrong_candidate_is_not_kept(monkeypatch):
     assert report["kept"] == 0 and len(report["wrong"]) == 1
 
 
-def test_an_interruption_keeps_what_was_won(monkeypatch):
+def test_an_interruption_keeps_what_was_won(monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     rig(monkeypatch, [Steering(tiles={"expand": (3, 1)})], cheaper_when_tuned)
     step = tune.Search.step
     monkeypatch.setattr(tune.Search, "step", lambda self: step(self) and signal.raise_signal(signal.SIGINT))
