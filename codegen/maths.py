@@ -87,7 +87,7 @@ class KernelMaths:
     erfc = _real_function("erfc", approximations.erfc)
 
     def pow(self, x: Operand, y: Operand) -> Value:
-        return self.convert(x, "float32") ** y
+        return values.power(self.convert(x, "float32"), y)
 
     def convert(self, x: Operand, dtype: str) -> Value:
         return values.convert(self.value(x), dtype)

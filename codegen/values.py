@@ -107,9 +107,7 @@ class Value(Node):
         return as_float(as_bits(self) & 2**31 - 1) if self.dtype == "float32" else where(self < 0, -self, self)
 
     def __pow__(self, exponent: Any) -> "Value":
-        if isinstance(exponent, int) and 1 <= exponent <= 4:
-            return self if exponent == 1 else self ** (exponent - 1) * self
-        return self.builder.op("pow", *alike(self, exponent, least="float32"))
+        return power(self, exponent)
 
 
 def alike(*operands: Any, least: str = "bool") -> list[Value]:
@@ -135,9 +133,9 @@ def arithmetic(op: str, left: Any, right: Any) -> Value:
         require(not (bitwise or op.startswith("shift")), f"a formula cannot apply {op} to floats")
         return a if op in ("mul", "divide") and b.number == 1 else a.builder.op(op, a, b)
     if op == "sub" and b.number is not None:
-        return a + -b.number
+        return arithmetic("add", a, -b.number)
     if op == "add" and b.number is not None and a.op == "add" and a.inputs[1].number is not None:
-        return a.inputs[0] + (a.inputs[1].number + b.number)
+        return arithmetic("add", a.inputs[0], a.inputs[1].number + b.number)
     if b.number == (1 if op == "mul" else -1 if op == "and" else 0):
         return a
     result = a.builder.op(op, a, b)
@@ -148,6 +146,12 @@ def arithmetic(op: str, left: Any, right: Any) -> Value:
     elif op == "and" and a.dtype == "int32" and b.limits[0] >= 0:
         result.within(0, b.limits[1])
     return result
+
+
+def power(x: Value, exponent: Any) -> Value:
+    if isinstance(exponent, int) and 1 <= exponent <= 4:
+        return x if exponent == 1 else arithmetic("mul", power(x, exponent - 1), x)
+    return x.builder.op("pow", *alike(x, exponent, least="float32"))
 
 
 def splat(x: Value, lanes: int) -> Value:

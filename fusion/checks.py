@@ -20,5 +20,5 @@ def add_index_checks(graph: Graph) -> tuple[str, ...]:
             while name in graph.outputs:
                 name += "'"
             graph.output(graph.reduce(graph.reshape(flags, (-1,)), "max", keepdims=True), name)
-            messages.append(f"gather {tensor.name!r}: an index is outside {-length} to {length - 1}")
+            messages.append(f"gather {tensor.name!r}: an index is out of range, which is {-length} to {length - 1}")
     return tuple(messages)

@@ -25,7 +25,10 @@ OPERATORS = rows(
     }
 )
 
-VECTOR_OPERATORS = OPERATORS | rows({"reinterpret": "({T}){a}", "element": "{a}[{n}]"})
+# To GCC, an intrinsic's vector and an operator's result are of different types, which `?:` does not reconcile.
+VECTOR_OPERATORS = OPERATORS | rows(
+    {"reinterpret": "({T}){a}", "element": "{a}[{n}]", "choose": "{a} ? ({T}){b} : ({T}){c}"}
+)
 
 # `raise_to` and `lower_to` keep a NaN in their first operand.
 COMPARING = {
