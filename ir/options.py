@@ -15,7 +15,9 @@ class Options:
     precision: str | None = None
     settings: Mapping[str, Settings] = field(default_factory=dict)
     cut_after: Sequence[str] = ()
-    fuse_after: Sequence[str] = ()  # where the tuner prefers no cut
+    # The tuner's choices name tensors as they are after the rewrites.
+    split_after: Sequence[str] = ()  # where it prefers a cut
+    fuse_after: Sequence[str] = ()  # where it prefers none
     tiles: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the tuner's (pixels, vectors), by component
 
     def __post_init__(self) -> None:
