@@ -39,6 +39,7 @@ def build_program(graph: Graph, machine: Machine, options: Options) -> Program:
         GpuScheduler(machine, layout, options) if isinstance(machine, Gpu) else CpuScheduler(machine, layout, options)
     )
     joins = {graph.tensors[name] for name in options.fuse_after if name in graph.tensors}
+    cuts |= {graph.tensors[name] for name in options.split_after if name in graph.tensors}
     drafts = [scheduler.write(unit) for unit in fuse(graph, scheduler, places, cuts, joins, options.fuse)]
     sizes = {root: layout.nbytes(root) for draft in drafts for root in draft.roots}
     offsets, arena_bytes = plan_arena(

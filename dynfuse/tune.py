@@ -123,7 +123,7 @@ class Search:
     def _with(self, changes: Sequence[Steering]) -> Steering:
         """Every other cut is held in place. Otherwise one change would make the fuser move them all."""
         seams = [kernel.report.seams for kernel in self.best.program.kernels]
-        ends = frozenset(name for own in seams for name in own[-1:] if name in self._graph.tensors)
+        ends = frozenset(name for own in seams for name in own[-1:])
         held = Steering(cut_after=ends, fuse_after=frozenset(name for own in seams for name in own[:-1]))
         return reduce(or_, changes, self.best.steering | held)
 

@@ -85,8 +85,8 @@ class Steering:
             own,
             tiles={name: tile for name, tile in self.tiles.items() if name not in chosen} | dict(own.tiles),
             settings={name: x for name, x in self.settings.items() if name not in chosen} | dict(own.settings),
-            cut_after=[*self.cut_after.difference(own.fuse_after), *own.cut_after],
-            fuse_after=[*self.fuse_after.difference(own.cut_after), *own.fuse_after],
+            split_after=sorted(self.cut_after),
+            fuse_after=sorted(self.fuse_after.difference(own.cut_after)),
         )
 
 

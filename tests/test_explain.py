@@ -1,5 +1,6 @@
 """`explain`: its text, its data, its picture, and its page in a real browser."""
 
+import os
 import shutil
 from xml.etree import ElementTree
 
@@ -69,7 +70,8 @@ def test_a_click_on_a_kernel_shows_its_source(model, tmp_path):
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     offline = ("--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--remote-debugging-pipe")
-    for argument in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", *offline):
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    for argument in ("--headless", "--disable-dev-shm-usage", "--disable-background-networking", *offline, *as_root):
         options.add_argument(argument)
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
 

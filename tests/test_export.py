@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from handmade import chain, chained, sample, single
 
 import dynfuse as df
-from dynfuse.backends import host
+from dynfuse.backends import compiler, host
 from dynfuse.cli import main
 from dynfuse.export import export, features
 from dynfuse.ir.program import Port
@@ -168,6 +168,12 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
 def test_a_prefix_must_be_an_identifier(prefix, tmp_path):
     with pytest.raises(df.Error, match="C identifier"):
         export(chain(), tmp_path, prefix=prefix)
+
+
+def test_mobilenet_is_under_300_kb_of_code(shared):
+    """The JIT's library holds the same kernels as an export, and other tests have already compiled it."""
+    program = df.generate(df.load(shared / "models/tf2_mobilenet_v2_1.0_224_ptq.tflite"))
+    assert len(compiler.program_binary(compiler.native(), program, ["-shared"])) < 300_000
 
 
 @pytest.mark.parametrize("target", ["cpu", "neon", "opencl"], indirect=True)

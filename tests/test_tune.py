@@ -164,6 +164,18 @@ def test_the_search_keeps_wins_and_later_compiles_use_them(monkeypatch):
     assert [x.steering.tiles for x in tuning.read(Path("shipped.json"))] == [{"expand": (3, 1)}]
 
 
+def test_holding_the_cuts_in_place_changes_no_kernel(shared):
+    graph = df.load(shared / "models/vww_96_int8.tflite")
+    plain = df.generate(graph, "avx2")
+    ends = frozenset(kernel.report.seams[-1] for kernel in plain.kernels)
+    tuning.write(
+        Path("held.json"), Subject.of(graph, graph.default_shapes, named("avx2"), None), Steering(cut_after=ends)
+    )
+    assert [x.function for x in df.generate(graph, "avx2", tuning="held.json").kernels] == [
+        x.function for x in plain.kernels
+    ]
+
+
 def test_a_wrong_candidate_is_not_kept(monkeypatch):
     rig(monkeypatch, [Steering(tiles={"expand": (3, 1)})], cheaper_when_tuned)
     run = df.Model.run

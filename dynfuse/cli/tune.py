@@ -13,7 +13,6 @@ from dynfuse import tuning
 from dynfuse.cli import inputs, options
 from dynfuse.cli.display import print_json, progress
 from dynfuse.text import counted, printable
-from dynfuse.tune import Search
 
 _LONGEST_ALARM = 1e8
 
@@ -63,6 +62,8 @@ def tune(
     **photo_options: Any,
 ) -> None:
     """Search MODEL's tiles and fusion cuts on this device. Later compiles use the result. Ctrl-C keeps what it has."""
+    from dynfuse.tune import Search  # networkx is slow to import, and --help loads every command
+
     start, search, ended = time.monotonic(), None, "nothing is left to try"
     graph, arrays = inputs.loaded_with_inputs(model, shapes, tensors, files, photo_options)
     paths = [tuning.own_file(tuning.model_sha256(graph)), *([output] if output else [])]
