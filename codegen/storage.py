@@ -12,6 +12,8 @@ from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import Kind
 from dynfuse.ir.types import BYTES, QUANTIZED, Array, integer_range, is_float, item_size, working_dtype
 
+CACHE_LINE = 64  # bytes
+
 
 class Encoding(NamedTuple):
     """Memory holds `value + offset` as `dtype`."""
@@ -46,7 +48,7 @@ class Piece(NamedTuple):
 
     offset: Index
     value: Value
-    count: int
+    count: int  # type: ignore[assignment]
 
 
 def _access(b: Builder, op: str, dtype: str, offset: Index, lanes: int, count: int) -> str | None:
@@ -141,15 +143,26 @@ def _store_packed(pointer: Value, dtype: str, pieces: Sequence[Piece]) -> None:
 def _packed(values: Sequence[Value], dtype: str) -> Value:
     """Four vectors as bytes. Packing saturates, so it stands in for the values' own clipping."""
     b, (least, most) = values[0].builder, integer_range(dtype)
+    offset = _shared_offset(values) if b.has("pack_offset", values[0], dtype) else 0
+    values, least, most = [x.inputs[0] for x in values] if offset else values, least - offset, most - offset
     parts = [unclipped(value) for value in values]
     low, high = max(least, min(part[1] for part in parts)), min(most, max(part[2] for part in parts))
     if all(max(low, x.limits[0]) >= floor and min(high, x.limits[1]) <= ceiling for x, floor, ceiling in parts):
         values = [part[0] for part in parts]
-    packed = b.op("pack", *values, *[values[-1]] * (4 - len(values)), variant=dtype)
+    four = [*values, *[values[-1]] * (4 - len(values))]
+    offsets = [splat(b.literal(Encoding("int16").word(offset), "int32"), four[0].lanes)] if offset else []
+    packed = b.op("pack_offset" if offset else "pack", *four, *offsets, variant=dtype)
     if all(low <= max(least, x.limits[0]) and min(most, x.limits[1]) <= high for x in values):
         return packed
-    bounds = (splat(b.literal(Encoding(dtype).word(bound), "int32"), packed.lanes) for bound in (low, high))
+    bounds = (splat(b.literal(Encoding(dtype).word(bound + offset), "int32"), packed.lanes) for bound in (low, high))
     return b.op("clip_bytes", packed, *bounds, variant=dtype)
+
+
+def _shared_offset(values: Sequence[Value]) -> int:
+    """A small number that was last added to each of them, and can as well be added halfway through packing."""
+    numbers = {x.inputs[1].number if x.op == "add" and x.span else None for x in values}
+    number = numbers.pop()
+    return int(number) if number and not numbers and abs(number) < 2**14 else 0
 
 
 def interleaved(values: Sequence[Value], encoding: Encoding) -> Value:

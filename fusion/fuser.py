@@ -14,6 +14,7 @@ import networkx as nx
 from dynfuse.ir.components.base import Family
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.graph import Graph
+from dynfuse.ir.types import item_size
 from dynfuse.ir.units import Declined, Estimator, Stage, Unit, needs_scalars
 
 Tensors = Collection[Tensor]
@@ -71,6 +72,12 @@ class _Groups:
         self.leader.update(dict.fromkeys(self.members[other], kept))
         self.members[kept] += self.members.pop(other)
 
+    def move(self, tensor: Tensor, reader: Tensor) -> None:
+        """Into a group that its own already feeds."""
+        self.of(tensor).remove(tensor)
+        self.of(reader).append(tensor)
+        self.leader[tensor] = self.leader[reader]
+
     def of(self, tensor: Tensor) -> list[Tensor]:
         return self.members[self.leader[tensor]]
 
@@ -89,6 +96,8 @@ class _Fuser:
         for tensor in computed:
             if self.enabled and tensor.family == Family.MAP:
                 self._join_producers(tensor)
+        for tensor in computed if self.enabled else ():
+            self._widen_late(tensor)
         stages = [self._stage(self.groups.of(x)) for x in computed if self.groups.leader[x] is x]
         by_leader = {}
         for chain in self._chains(stages):
@@ -107,6 +116,18 @@ class _Fuser:
             theirs, ours = self.groups.of(x), self.groups.of(tensor)
             if theirs is not ours and self._can_share_registers(theirs, ours):
                 self.groups.merge(x, tensor)
+
+    def _widen_late(self, tensor: Tensor) -> None:
+        """A map that only makes its input's elements larger moves to the stage that reads it, so less is stored."""
+        if tensor.family != Family.MAP or len(tensor.inputs) > 1 or tensor in self.placed or tensor in self.cuts:
+            return
+        (x,), own, readers = tensor.inputs, self.groups.of(tensor), list(self.flow.successors(tensor))
+        if x not in own or x in self.cuts or item_size(x.dtype) >= item_size(tensor.dtype) or not readers:
+            return
+        theirs = self.groups.of(readers[0])
+        fits = theirs is not own and theirs[0].type.shape == tensor.type.shape and len(theirs) < MAX_MAPS
+        if fits and not needs_scalars([tensor]) and all(y.family == Family.MAP and y in theirs for y in readers):
+            self.groups.move(tensor, readers[0])
 
     def _can_share_registers(self, a: list[Tensor], b: list[Tensor]) -> bool:
         both = a + b
@@ -158,7 +179,7 @@ class _Fuser:
         for unit in best[-1][1]:
             end = start + len(unit.stages)
             if end == len(chain):
-                reason = self._why_chain_ends(unit)
+                reason: str = self._why_chain_ends(unit)
             else:
                 reason = refusals.get((start, end + 1), Stop.LENGTH if len(unit.stages) == MAX_STAGES else Stop.COST)
             units.append(replace(unit, stop_reason=str(reason)))

@@ -1,18 +1,19 @@
-"""Depthwise convolution. With a dot-product atom, each word of the source holds `k` neighbouring pixels of a channel."""
+"""Depthwise convolution. With a dot-product atom, a word of the source holds `k` neighbouring pixels of a channel."""
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from dynfuse.codegen import storage
-from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, filters_of
+from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, byte_planes, filters_of
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Cell, Source, Tile, first_lane
 from dynfuse.codegen.values import Value
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index
-from dynfuse.ir.types import Array, integer_range
+from dynfuse.ir.types import Array
 from dynfuse.ir.window import Slide
 
 WIDEST_UNROLLED = 11  # taps of a row
@@ -23,11 +24,14 @@ Taps = tuple[int | None, ...]  # which tap of a row meets each element of a word
 
 def weight_planes(tensor: Tensor, atom: Atom) -> list[Array]:
     """Centred weights (channel, kh, kw) as a sum of arrays that each fit the atom. A zero point can need two."""
-    rest, planes = filters_of(tensor)[..., 0], []
-    while atom.k > 1 and atom.w == "int8" and (np.clip(rest, *integer_range("int8")) != rest).any():
-        planes.append(np.clip(rest, *integer_range("int8")))
-        rest = rest - planes[-1]
-    return [*planes, rest]
+    weights = filters_of(tensor)[..., 0]
+    return byte_planes(weights) if atom.k > 1 and atom.w == "int8" else [weights]
+
+
+def vectors_with_outliers(planes: Sequence[Array], lanes: int) -> Array:
+    """For each vector of channels, whether it needs more than the first plane."""
+    channels = np.any(planes[1:], axis=(0, 2, 3)) if planes[1:] else np.zeros(len(planes[0]), bool)
+    return np.asarray(np.pad(channels, (0, -len(channels) % lanes)).reshape(-1, lanes).any(axis=1))
 
 
 def words_for(columns: Slide, pixel: int, k: int) -> list[tuple[int, Taps]]:
@@ -50,7 +54,7 @@ class DepthwiseBody(WeightedSum):
         return weight_planes(self.tensor, self.atom)
 
     @cached_property
-    def _tables(self) -> dict[Taps, list[Value]]:
+    def _tables(self) -> dict[tuple[Taps, int], Value]:
         return {}
 
     @property
@@ -64,15 +68,13 @@ class DepthwiseBody(WeightedSum):
                 for pixel in range(len(tile)):
                     for _, taps in words_for(self.columns, pixel, self.atom.k):
                         for y in range(self.rows.size):
-                            self._weights(cell, Index(y), taps)
+                            self._weights(cell, Index(y), taps, 0)
 
     def accumulate(self, tile: Tile, sums: Sums, source: Source) -> None:
-        rows = (
-            map(Index, range(self.rows.size)) if self.is_unrolled else self.b.loop("tap_y", 0, self.rows.size, unroll=1)
-        )
-        for y in rows:
+        for y in self._tap_rows(self.is_unrolled):
             if self.columns.size <= WIDEST_UNROLLED:
-                self._row(tile, sums, source, y)
+                for v in range(len(tile[0])):
+                    self._row(tile, sums, source, y, v, 0)
                 continue
             for x in self.b.loop("tap_x", 0, self.columns.size):
                 for cells, row in zip(tile, sums, strict=True):
@@ -82,15 +84,29 @@ class DepthwiseBody(WeightedSum):
                             cell.at(n, self.rows.source(own_y, y), self.columns.source(own_x, x), channel)
                         )
                         self.add_product(total, self.centred(pixel), self.tap_weight(cell, y, x))
+        if self.atom.k > 1 and len(self._planes) > 1:
+            self._add_outliers(tile, sums, source)
 
-    def _row(self, tile: Tile, sums: Sums, source: Source, y: Index) -> None:
+    def _tap_rows(self, unrolled: bool) -> Iterator[Index]:
+        return map(Index, range(self.rows.size)) if unrolled else self.b.loop("tap_y", 0, self.rows.size, unroll=1)
+
+    def _add_outliers(self, tile: Tile, sums: Sums, source: Source) -> None:
+        """Few vectors hold a weight that does not fit int8, and the others pass this by."""
+        for v, cell in enumerate(tile[0]):
+            flags = vectors_with_outliers(self._planes, cell.lanes).astype(np.int32)
+            at = first_lane(cell.position[-1]) // cell.lanes
+            flag = storage.load(self.memory.data(flags, "has_outliers"), at, Encoding("int32"), 1, 1)
+            for _ in self.b.provided(self.b.index(flag, int(flags.min()), 1) - 1):
+                for y in self._tap_rows(unrolled=False):
+                    for plane in range(1, len(self._planes)):
+                        self._row(tile, sums, source, y, v, plane)
+
+    def _row(self, tile: Tile, sums: Sums, source: Source, y: Index, v: int, plane: int) -> None:
         """From left to right, so that each word is loaded once and is soon done with."""
         uses = [(*word, p) for p in range(len(tile)) for word in words_for(self.columns, p, self.atom.k)]
-        for v, cell in enumerate(tile[0]):
-            for start, taps, p in sorted(uses, key=lambda use: use[0]):
-                word = self._word(source, cell, y, start)
-                for weight in self._weights(cell, y, taps):
-                    self.add_product(sums[p][v], word, weight)
+        for start, taps, p in sorted(uses, key=lambda use: use[0]):
+            word = self._word(source, tile[0][v], y, start)
+            self.add_product(sums[p][v], word, self._weights(tile[0][v], y, taps, plane))
 
     def _word(self, source: Source, first: Cell, tap_y: Index, start: int) -> Value:
         (n, y, x, channel), k = first.position, self.atom.k
@@ -114,13 +130,13 @@ class DepthwiseBody(WeightedSum):
     def _tap_weights(self) -> Array:
         return np.ascontiguousarray(Encoding(self.atom.w).encoded(self._planes[0].transpose(1, 2, 0)))
 
-    def _weights(self, cell: Cell, y: Index, taps: Taps) -> list[Value]:
+    def _weights(self, cell: Cell, y: Index, taps: Taps, plane: int) -> Value:
         if self.atom.k == 1:
-            return [self.tap_weight(cell, y, Index(taps[0] or 0)).named("w")]
-        if taps not in self._tables:
-            self._tables[taps] = [self.memory.data(self._words(plane, taps), "filters") for plane in self._planes]
+            return self.tap_weight(cell, y, Index(taps[0] or 0)).named("w")
+        if (taps, plane) not in self._tables:
+            self._tables[taps, plane] = self.memory.data(self._words(self._planes[plane], taps), "filters")
         offset = y * self.tensor.type.shape[-1] + first_lane(cell.position[-1])
-        return [storage.load_words(table, offset, cell.lanes, cell.lanes, "w") for table in self._tables[taps]]
+        return storage.load_words(self._tables[taps, plane], offset, cell.lanes, cell.lanes, "w")
 
     def _words(self, plane: Array, taps: Taps) -> Array:
         """As (kh, channel)."""

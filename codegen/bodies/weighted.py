@@ -43,6 +43,14 @@ def filters_of(tensor: Tensor) -> Array:
     return array - weight_zero_points(tensor).astype(np.int16)[:, None, None, None]
 
 
+def byte_planes(weights: Array) -> list[Array]:
+    """Arrays that each fit int8, and whose sum is `weights`."""
+    planes = [np.clip(weights, *integer_range("int8"))]
+    while (weights := weights - planes[-1]).any():
+        planes.append(np.clip(weights, *integer_range("int8")))
+    return planes
+
+
 class WeightedSum:
     """`start`, then any number of `accumulate`s, then `finish`.
 

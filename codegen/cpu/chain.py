@@ -1,6 +1,7 @@
 """Turns a unit's stages into steps: each one's atom, its tile, and the ring that feeds it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,9 +9,11 @@ from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
 from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread
+from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, Ring
-from dynfuse.codegen.cpu.steps import ContractionStep, MapStep, ReductionStep, StencilStep, Step
+from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
+from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.table import Atom, plain_atom
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes, wishes
@@ -18,12 +21,17 @@ from dynfuse.codegen.storage import Encoding, operand_encoding
 from dynfuse.ir.components.base import Family
 from dynfuse.ir.components.stencils import DepthwiseConv2d
 from dynfuse.ir.dag import Tensor
+from dynfuse.ir.machine import Cpu
 from dynfuse.ir.options import Options
 from dynfuse.ir.types import BYTES, is_float, working_dtype
 from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
 from dynfuse.ir.window import Slide
 
-_STEPS = {Family.CONTRACTION: ContractionStep, Family.STENCIL: StencilStep, Family.REDUCTION: ReductionStep}
+_STEPS: dict[Family, Callable[..., Step]] = {
+    Family.CONTRACTION: ContractionStep,
+    Family.STENCIL: StencilStep,
+    Family.REDUCTION: ReductionStep,
+}
 
 
 def lanes_for(stage: Stage, layout: Layout) -> int:
@@ -38,10 +46,11 @@ def lanes_for(stage: Stage, layout: Layout) -> int:
 class Chain:
     unit: Unit
     layout: Layout
+    cpu: Cpu
     options: Options
+    frame: Frame
 
     def steps(self) -> list[Step] | Declined:
-        self.frame = Frame.of(self.unit)
         steps = [self._step(stage) for stage in self.unit.stages]
         if refusal := next(filter(None, (self._obstacle(*pair) for pair in pairwise(steps))), None):
             return Declined(refusal)
@@ -51,8 +60,8 @@ class Chain:
             head.feed = steps[0].stage.maps[0]
         for producer, reader in pairwise(steps):
             reader.ring = self._ring(producer, reader)
-        for step, reader in zip(steps, [*steps[1:], None], strict=True):
-            multiple = reader.ring.k if reader and isinstance(reader.ring, LaneRing) else 1
+        for step, ring in zip(steps, [*(reader.ring for reader in steps[1:]), None], strict=True):
+            multiple = ring.k if isinstance(ring, LaneRing) else 1
             step.choose_tile(multiple)
             if step.pixels % multiple and step.pixels < step.width:
                 return Declined(f"its tile of {step.pixels} pixels does not fill the next stage's words of {multiple}")
@@ -61,10 +70,12 @@ class Chain:
     def _step(self, stage: Stage) -> Step:
         isa, lanes, heavy = self.layout.isa, lanes_for(stage, self.layout), stage.heavy
         if heavy is None:
-            return MapStep(stage, self.frame, isa, lanes)
+            return MapStep(stage, self.frame, isa, self.cpu, lanes)
         assert heavy.family
         wished = wishes(heavy, self.options, lanes)
-        return _STEPS[heavy.family](stage, self.frame, isa, lanes, wished, self._atom(stage, wished), heavy.inputs[0])
+        atom = self._atom(stage, wished)
+        kind = WinogradStep if WinogradStep.suits(stage, atom, wished) else _STEPS[heavy.family]
+        return kind(stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])
 
     def _atom(self, stage: Stage, wished: Wishes) -> Atom | None:
         heavy, isa = stage.heavy, self.layout.isa
@@ -142,11 +153,19 @@ class Chain:
             whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
             ring = PixelRing(*common, channels=channels, whole_rows=whole_rows)
             if isinstance(producer, MapStep) and channels % producer.lanes and ring.pitch == channels:
-                strides = ((self.layout.stride(x, -1), self.layout.stride(x, -2)) for x in _images(producer.stage))
-                producer.across_pixels = all(pair == (1, channels) for pair in strides) or channels < producer.lanes / 4
+                producer.across_pixels = self._runs_on(producer) or channels < producer.lanes / 4
         if isinstance(producer, MapStep):
             producer.filled = ring
         return ring
+
+    def _runs_on(self, step: Step) -> bool:
+        """Whether each operand's next pixel follows straight on. Small constants are kept repeated, and so do."""
+        varying = (x for x in step.stage.operands if x.value is None and x.type.size > 1)
+        return all(
+            x.type.shape[-2:] == step.stage.shape[-2:]
+            and (self.layout.stride(x, -1), self.layout.stride(x, -2)) == (1, step.channels)
+            for x in (*varying, *_images(step.stage))
+        )
 
     def _comes_in_planes(self, producer: Step, reader: Step) -> bool:
         images, groups = _images(producer.stage), getattr(reader.heavy.component, "groups", 1)

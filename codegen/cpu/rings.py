@@ -5,19 +5,29 @@ A ring holds its padding, so a body never tests for an edge. Rows outside the im
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.cpu.frame import Frame
-from dynfuse.codegen.storage import Encoding, Piece
+from dynfuse.codegen.storage import CACHE_LINE, Encoding, Piece
 from dynfuse.codegen.tile import Cell, Tile, Values, first_lane
 from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.index import Index, Position
 from dynfuse.ir.kernel import Kind
-from dynfuse.ir.types import BYTES, TensorType, ceil_div, integer_range, round_up, working_dtype
+from dynfuse.ir.types import BYTES, TensorType, ceil_div, integer_range, is_float, item_size, round_up, working_dtype
 from dynfuse.ir.window import Slide
 
-CACHE_LINE = 64
 ALIASING_PITCH = 1024  # bytes; a tile's pixels this far apart would fight over a few sets of the L1 cache
+
+
+class Lines(NamedTuple):
+    """A ring's bytes are [plane][slot][line], and each line has padding before `start` and from `end`."""
+
+    planes: int
+    per_slot: int
+    size: int
+    start: int
+    end: int
 
 
 @dataclass
@@ -37,7 +47,7 @@ class Ring(ABC):
 
     @property
     @abstractmethod
-    def _slot_bytes(self) -> int: ...
+    def _lines(self) -> Lines: ...
 
     @property
     def _holds_image(self) -> bool:
@@ -57,26 +67,35 @@ class Ring(ABC):
     @property
     def nbytes(self) -> int:
         """With a line to spare, since a word may be read past a row's end, to meet weights of zero."""
-        return round_up(self._slots * self._slot_bytes, CACHE_LINE) + CACHE_LINE
+        lines = self._lines
+        return round_up(lines.planes * self._slots * lines.per_slot * lines.size, CACHE_LINE) + CACHE_LINE
 
     @property
     def _pointer_dtype(self) -> str:
         return self.encoding.dtype if self.k == 1 else "int32"
 
-    @property
-    def _has_gaps(self) -> bool:
-        return self.rows.is_padded or self.columns.is_padded
-
     def place(self, scratch: Value, offset: int) -> None:
-        b = scratch.builder
+        b, lines, slots = scratch.builder, self._lines, self._slots
         self.pointer = b.declare(
             "pointer", scratch, kind=Kind(self._pointer_dtype, 1, "global", True), n=offset, label="ring"
         )
-        if self._has_gaps:
-            word, size = splat(b.literal(self.encoding.word(self.padding), "int32"), self.lanes), 4 * self.lanes
-            step = size // Encoding(self._pointer_dtype).size
-            for at in b.loop("filled", 0, self.nbytes // size):
-                b.effect("store", b.address(self.pointer, at * step), word, variant="word")
+        if lines.start or lines.end < lines.size:
+            for line in b.loop("line", 0, lines.planes * slots * lines.per_slot):
+                self._pad(line * lines.size, lines.start)
+                self._pad(line * lines.size + lines.end, lines.size - lines.end)
+        above, below = (self.rows.before, self.rows.overhang) if self._holds_image else (0, slots - self.depth)
+        slot = lines.per_slot * lines.size
+        for plane in b.loop("plane", 0, lines.planes) if above or below else ():
+            self._pad(plane * slots * slot, above * slot)
+            self._pad((plane * slots + slots - below) * slot, below * slot)
+
+    def _pad(self, start: Index, nbytes: int) -> None:
+        """In whole vectors. They may run on into what follows, which has not been stored yet."""
+        b, size = self.pointer.builder, 4 * self.lanes
+        word = splat(b.literal(self.encoding.word(self.padding), "int32"), self.lanes)
+        for at in b.loop("padded", 0, ceil_div(nbytes, size)):
+            address = b.address(self.pointer, (start + at * size) // item_size(self._pointer_dtype))
+            b.effect("store", address, word, variant="word")
 
     def _locate(self, position: Position) -> tuple[Index, Index]:
         """The slot and the column."""
@@ -130,16 +149,18 @@ class PixelRing(Ring):
         return round_up(self._padded_width * self.pitch, CACHE_LINE // self.encoding.size)
 
     @property
-    def _slot_bytes(self) -> int:
-        return self._row_pitch * self.encoding.size
+    def _lines(self) -> Lines:
+        """A float's gap between pixels meets a weight of zero, and so must not be left holding a NaN."""
+        size, pixel, columns = self._row_pitch * self.encoding.size, self.pitch * self.encoding.size, self.columns
+        if self.channels % self.k and is_float(self.encoding.dtype):
+            return Lines(1, 1, size, 0, 0)
+        return Lines(
+            1, 1, size, columns.before * pixel, (columns.before + columns.input) * pixel if columns.overhang else size
+        )
 
     @property
     def _pointer_dtype(self) -> str:
         return self.encoding.dtype
-
-    @property
-    def _has_gaps(self) -> bool:
-        return super()._has_gaps or self.channels % self.k != 0
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)
@@ -163,8 +184,9 @@ class LaneRing(Ring):
         return self._left + ceil_div(self.columns.input + self.columns.overhang, self.k)
 
     @property
-    def _slot_bytes(self) -> int:
-        return round_up(self.channels, self.lanes) * self._row_words * 4
+    def _lines(self) -> Lines:
+        words = self._row_words, self._left, self._left + ceil_div(self.columns.input, self.k)
+        return Lines(ceil_div(self.channels, self.lanes), 1, *(4 * self.lanes * count for count in words))
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)
@@ -182,8 +204,9 @@ class PlanarRing(Ring):
     """
 
     @property
-    def _slot_bytes(self) -> int:
-        return ceil_div(self.channels, self.k) * self._padded_width * 4
+    def _lines(self) -> Lines:
+        words = self._padded_width, self.columns.before, self.columns.before + self.columns.input
+        return Lines(1, ceil_div(self.channels, self.k), *(4 * count for count in words))
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)

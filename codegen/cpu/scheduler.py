@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from dynfuse.codegen.cpu.chain import Chain
+from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.flat import Flat
-from dynfuse.codegen.cpu.steps import ContractionStep, Step
+from dynfuse.codegen.cpu.frame import Frame
+from dynfuse.codegen.cpu.steps import Step
 from dynfuse.codegen.cpu.streaming import THREAD_WEIGHTS, Stream
 from dynfuse.codegen.drafts import Tiling, draft
 from dynfuse.codegen.layout import Layout
@@ -30,7 +32,15 @@ class CpuScheduler:
                 return Flat(unit, self.layout)
             if heavy and not unit.stages[0].slides:
                 return Declined("it reduces an axis other than the channels, so it makes no rows")
-        steps = Chain(unit, self.layout, self.options).steps()
+        plan = self._stream(unit, frame := Frame.of(unit))
+        if isinstance(plan, Stream) and frame.width and frame.images * plan.height < max(THREAD_WEIGHTS):
+            # Rows of one tile each give more threads something to do.
+            narrow = self._stream(unit, replace(frame, width=max(plan.steps, key=lambda x: x.cycles_per_row).pixels))
+            return narrow if isinstance(narrow, Stream) and narrow.cost < plan.cost else plan
+        return plan
+
+    def _stream(self, unit: Unit, frame: Frame) -> Stream | Declined:
+        steps = Chain(unit, self.layout, self.cpu, self.options, frame).steps()
         return steps if isinstance(steps, Declined) else Stream(unit, steps, self.layout, self.cpu)
 
     def cost(self, unit: Unit) -> float | Declined:

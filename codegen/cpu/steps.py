@@ -5,27 +5,27 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from dynfuse.codegen.bodies import stencils
-from dynfuse.codegen.bodies.contraction import ContractionBody, weight_excess
-from dynfuse.codegen.bodies.depthwise import DepthwiseBody, weight_planes, words_for
+from dynfuse.codegen.bodies.depthwise import DepthwiseBody, vectors_with_outliers, weight_planes, words_for
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.reductions import Row, reduce_row
 from dynfuse.codegen.cpu.frame import Frame
-from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, Ring
+from dynfuse.codegen.cpu.rings import LaneRing, PlanarRing, Ring
 from dynfuse.codegen.isa.table import Atom, InstructionSet
 from dynfuse.codegen.memory import Memory, Stored
 from dynfuse.codegen.steering import Wishes
-from dynfuse.codegen.tile import Cell, Source, Tile, pixel_tile, vectors
+from dynfuse.codegen.tile import Cell, Source, Tile, Values, pixel_tile, vectors
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum
+from dynfuse.ir.machine import Cpu
 from dynfuse.ir.types import ceil_div, item_size
 from dynfuse.ir.units import Stage
 
-MULTIPLY_LATENCY = 4  # cycles
-TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's refill
 VARIANT_PENALTY = 1.015  # for each further copy of a tile's code: it takes cache, and time to compile
 OPERATIONS_PER_MAP = 5
+PACKED_VECTORS = 4  # that are narrowed to bytes together
 
 Range = tuple[Index, Index]
 Chunk = tuple[Index, int]  # the first channel, and how many
@@ -46,6 +46,7 @@ class Step(ABC):
     stage: Stage
     frame: Frame
     isa: InstructionSet
+    cpu: Cpu
     lanes: int
     wishes: Wishes = field(default_factory=Wishes)
     atom: Atom | None = None
@@ -53,6 +54,9 @@ class Step(ABC):
     ring: Ring | None = None  # where the feed is, unless it is in memory
     pixels: int = 1
     vectors: int = 1
+    rows_at_once: int = 1
+
+    row_multiple: ClassVar[int] = 1  # it makes rows in aligned groups of this many
 
     @property
     def width(self) -> int:
@@ -66,6 +70,11 @@ class Step(ABC):
     def heavy(self) -> Tensor:
         assert self.stage.heavy
         return self.stage.heavy
+
+    @property
+    def buffers(self) -> list[Ring]:
+        """Its parts of the scratch."""
+        return [self.ring] if self.ring else []
 
     @property
     def weight_bytes(self) -> int:
@@ -87,6 +96,12 @@ class Step(ABC):
     def choose_tile(self, multiple: int) -> None:
         """Tiles must start at a `multiple` of pixels."""
 
+    def size_for(self, rows: int) -> None:
+        """The most that one pass asks of it."""
+        self.rows_at_once = rows
+        if self.ring:
+            self.ring.depth = min(self.ring.rows.span(rows), self.ring.rows.input)
+
     @abstractmethod
     def _cycles_per_vector(self) -> float: ...
 
@@ -94,6 +109,9 @@ class Step(ABC):
     def cycles_per_row(self) -> float:
         maps = (1 + OPERATIONS_PER_MAP * len(self.stage.maps)) / self.isa.operations_per_cycle
         return self.width * ceil_div(self.channels, self.lanes) * (self._cycles_per_vector() + maps)
+
+    def begin(self, band: Band) -> None:  # noqa: B027
+        """What it does once in a pass, before its chunks."""
 
     @abstractmethod
     def emit(self, band: Band, chunk: Chunk) -> None: ...
@@ -116,10 +134,24 @@ class Step(ABC):
             yield Index(whole), rest
 
     def _pixels(self, band: Band) -> Iterator[list[Position]]:
-        """Each tile's pixels."""
+        return (pixels for _, _, pixels in self._tiles_of_rows(band))
+
+    def _tiles_of_rows(self, band: Band) -> Iterator[tuple[Index, Index, list[Position]]]:
+        """Each tile's row, first column and pixels."""
         for y, length in self._rows(band):
             for x, count in band.memory.b.tiles("x", length, self.pixels):
-                yield [self.frame.pixel(self.stage.shape, band.image, y, x + p) for p in range(count)]
+                yield y, x, [self.frame.pixel(self.stage.shape, band.image, y, x + p) for p in range(count)]
+
+    def _finish(self, band: Band, tile: Tile, results: Values) -> None:
+        """A few vectors at a time, so that each is stored before the next needs registers."""
+        across = next((sink.k for _, sink in band.sinks if isinstance(sink, LaneRing)), 1)
+        along = min(len(tile[0]), PACKED_VECTORS // across)
+        across = PACKED_VECTORS // math.gcd(PACKED_VECTORS, along) if len(tile[0]) % along == 0 else PACKED_VECTORS
+        for v in range(0, len(tile[0]), along):
+            for p in range(0, len(tile), across):
+                cells = [row[v : v + along] for row in tile[p : p + across]]
+                values = [row[v : v + along] for row in results[p : p + across]]
+                finish_tile(band.memory, self.stage, cells, values, band.sinks)
 
     def _allowed_pixels(self, most: int, multiple: int) -> list[int]:
         if self.wishes.pixels:
@@ -132,106 +164,9 @@ class Step(ABC):
         return self.wishes.channels and ceil_div(min(self.wishes.channels, self.channels), self.lanes)
 
 
-def _split(total: int, size: int) -> list[tuple[int, int]]:
+def split(total: int, size: int) -> list[tuple[int, int]]:
     """(how many, size) of the whole tiles and of the partial one."""
     return [(count, part) for count, part in ((total // size, size), (1, total % size)) if count and part]
-
-
-class ContractionStep(Step):
-    atom: Atom
-
-    @property
-    def _groups(self) -> int:
-        return getattr(self.heavy.component, "groups", 1)
-
-    @property
-    def _words(self) -> int:
-        return (
-            1
-            if isinstance(self.ring, PlanarRing) or self.lanes == 1 or self.atom.op == "mul_add"
-            else self.isa.words_per_load
-        )
-
-    @property
-    def _whole_rows(self) -> bool:
-        return isinstance(self.ring, PixelRing) and self.ring.whole_rows
-
-    @property
-    def chunk(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def blocks(self) -> int:
-        return self._groups if self._groups > 1 else super().blocks
-
-    def chunks(self, memory: Memory, part: Range | None) -> Iterator[Chunk]:
-        if self._groups == 1:
-            yield from super().chunks(memory, part)
-            return
-        outputs = self.channels // self._groups
-        for group in memory.b.loop("group", *(part or (0, self._groups))):
-            for start, count in memory.b.tiles("chunk", outputs, self.chunk):
-                yield group * outputs + start, count
-
-    def choose_tile(self, multiple: int) -> None:
-        assert self.stage.slides
-        rows, columns = self.stage.slides
-        depth = self.heavy.inputs[0].type.shape[-1] // self._groups
-        runs, length = (rows.size, depth * columns.size) if self._whole_rows else (rows.size * columns.size, depth)
-        needed = ceil_div(self.channels // self._groups, self.lanes)
-        cycles, self.pixels, self.vectors = _best_tile(
-            self.isa,
-            self.atom,
-            self._words,
-            int(weight_excess(self.heavy, self.atom) is not None),
-            (self.width, needed, runs * ceil_div(length, self.atom.k)),
-            tuple(self._allowed_pixels(14, multiple)),
-            (min(self._wished_vectors, needed),) if self._wished_vectors else tuple(range(1, min(needed, 8) + 1)),
-        )
-        self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
-
-    def _cycles_per_vector(self) -> float:
-        return self._cycles
-
-    def emit(self, band: Band, chunk: Chunk) -> None:
-        body = ContractionBody(
-            band.memory, self.heavy, self.atom, self.lanes, self.chunk, self._words, self._whole_rows
-        )
-        unroll = ceil_div(self.wishes.depth or 1, self.atom.k * self._words)
-        for pixels in self._pixels(band):
-            tile = pixel_tile(pixels, *chunk, self.lanes)
-            sums = body.start(tile)
-            body.accumulate(tile, sums, self.source(band.memory), unroll=unroll)
-            finish_tile(band.memory, self.stage, tile, body.finish(tile, sums), band.sinks)
-
-
-@functools.lru_cache(4096)
-def _best_tile(
-    isa: InstructionSet,
-    atom: Atom,
-    words: int,
-    spare: int,
-    problem: tuple[int, int, int],
-    pixels: tuple[int, ...],
-    vectors: tuple[int, ...],
-) -> tuple[float, int, int]:
-    """The cycles for a row of (pixels, vectors, steps), and the tile that takes them. `spare` vectors ride along."""
-    width, needed, steps = problem
-
-    def overflow(m: int, n: int) -> int:
-        operands = n + spare + (m if words > 1 else 1) + (not atom.accumulates)
-        return max(0, m * (n + spare) + operands - isa.registers)
-
-    def tile(m: int, n: int) -> float:
-        loads = m / words + n + spare + 2 * overflow(m, n)
-        multiplies = m * (n + spare) * atom.issue_slots / isa.multiplies_per_cycle
-        return steps * (max(multiplies, loads / 2, MULTIPLY_LATENCY) + loads / 16 + 4 * overflow(m, n)) + TILE_OVERHEAD
-
-    def row(m: int, n: int) -> float:
-        parts = [(across * along, p, v) for across, p in _split(width, m) for along, v in _split(needed, n)]
-        return sum(count * tile(p, v) for count, p, v in parts) * VARIANT_PENALTY ** (len(parts) - 1)
-
-    return min((row(m, n), m, n) for m in pixels for n in vectors)
 
 
 class StencilStep(Step):
@@ -245,7 +180,7 @@ class StencilStep(Step):
 
         def cycles(m: int) -> float:
             """Too few sums at once leave the multipliers waiting."""
-            parts = _split(self.width, m)
+            parts = split(self.width, m)
             return sum(count * (max(size, 6) + 1) for count, size in parts) * VARIANT_PENALTY ** len(parts)
 
         self.pixels = min(self._allowed_pixels(most, multiple), key=cycles)
@@ -261,7 +196,9 @@ class StencilStep(Step):
         rows, columns = self.stage.slides
         if not self.atom:
             return rows.size * columns.size / 2
-        planes = len(weight_planes(self.heavy, self.atom)) if self.atom.k > 1 else 1
+        planes = 1.0
+        if self.atom.k > 1:
+            planes += vectors_with_outliers(weight_planes(self.heavy, self.atom), self.lanes).mean()
         words = len(words_for(columns, 0, self.atom.k)) if self.atom.k > 1 else columns.size
         return rows.size * words * planes * self.atom.issue_slots / self.isa.multiplies_per_cycle * 1.2
 
@@ -280,7 +217,7 @@ class StencilStep(Step):
                     results = (stencils.pool if self.stage.slides else stencils.resize)(
                         memory, self.heavy, tile, source
                     )
-                finish_tile(memory, self.stage, tile, results, band.sinks)
+                self._finish(band, tile, results)
 
 
 @dataclass(eq=False)

@@ -17,13 +17,15 @@ from dynfuse.codegen.values import where
 from dynfuse.ir.index import Index, clamp, maximum, minimum
 from dynfuse.ir.kernel import Kind
 from dynfuse.ir.machine import Cpu
-from dynfuse.ir.types import ceil_div
+from dynfuse.ir.types import ceil_div, round_up
 from dynfuse.ir.units import Unit
 
 # Bytes that a core moves in a cycle without hiding them behind arithmetic, from each level of cache.
 L2_RATE, FAR_RATE = 96, 20
+UNHIDDEN = 0.3  # of the time to read weights again, which are prefetched
 PASS_CYCLES = 40  # to enter one step's loops
-THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0}  # one plan serves every thread count
+EXCHANGE_RATE = 4  # from another core's cache
+THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0, 16: 1.0}  # one plan serves every thread count
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Stream:
             else:
                 self.segments.append([step])
         counts = {ceil_div(self.height, passes) for passes in (1, 2, 3, 4, 7, 14, 28, 56)} | {1, min(2, self.height)}
+        self.row_multiple = max(step.row_multiple for step in self.steps)
+        counts = {round_up(count, self.row_multiple) for count in counts}
         self.cost, self.rows_per_pass, self.work = min(
             (self._plan(rows, split) for rows in sorted(counts) for split in (0, 1)), key=lambda plan: plan[0]
         )
@@ -72,8 +76,8 @@ class Stream:
         needed = self._rows_needed(rows_per_pass)
         for head, *followers in self.segments:
             for step in (head, *followers):
+                step.size_for(needed[step])
                 if ring := step.ring:
-                    ring.depth = min(ring.rows.span(needed[step]), ring.rows.input)
                     reused = step is not head and not self._carries_rows(step, rows_per_pass)
                     ring.channels = min(head.chunk, ring.type.shape[-1]) if reused else ring.type.shape[-1]
 
@@ -82,7 +86,8 @@ class Stream:
         rings = [step.ring for step in self.steps if step.ring]
         least_rows = 2 if any(ring.rows.span() > ring.rows.stride for ring in rings) else 1
         work = Work.of(self._window, self._cycles(rows_per_pass, *self._window), split_first, least_rows)
-        times = (weight * self._cycles(rows_per_pass, *work.largest_part(n)) for n, weight in THREAD_WEIGHTS.items())
+        parts = ((weight, threads, work.largest_part(threads)) for threads, weight in THREAD_WEIGHTS.items())
+        times = (weight * (self._cycles(rows_per_pass, *part) + self._exchange(n, *part)) for weight, n, part in parts)
         return sum(times), rows_per_pass, work
 
     @cached_property
@@ -90,22 +95,40 @@ class Stream:
         sizes = bytes_of_tensors(self.unit, self.layout)
         return sum(size / (L2_RATE / 2 if size <= self.cpu.l2_bytes / 4 else FAR_RATE) for size in sizes)
 
+    @cached_property
+    def _stored_bytes(self) -> int:
+        return sum(map(self.layout.nbytes, self.unit.stored))
+
+    @cached_property
+    def _read_bytes(self) -> int:
+        return sum(bytes_of_tensors(self.unit, self.layout)) - self._stored_bytes
+
+    def _exchange(self, threads: int, rows: int, blocks: int) -> float:
+        """Kernels that share out rows leave each core its own rows. Any other division crosses between cores."""
+        own_rows, share = rows / self._window[0], blocks / self._window[1]
+        foreign = max(0.0, own_rows - 1 / threads)
+        alone = len(self.segments) == 1 and self.steps[0].stage.is_channelwise
+        return foreign * (self._read_bytes * (share if alone else 1) + 2 * self._stored_bytes * share) / EXCHANGE_RATE
+
     def _cycles(self, rows_per_pass: int, rows: int, blocks: int) -> float:
         """For one thread's part of the window."""
         own_rows, share = min(rows, self.height), blocks / self._window[1]
         needed, images = self._rows_needed(own_rows), rows / own_rows
         passes = images * ceil_div(own_rows, rows_per_pass)
-        rings = [step.ring.nbytes for step in self.steps if step.ring]
+        rings = [buffer.nbytes for step in self.steps for buffer in step.buffers]
         resident = sum(rings) + sum(step.weight_bytes for step in self.steps)
         cycles = self._tensor_cycles * rows / self._window[0] * (share + 1) / 2
         for segment in self.segments:
             part = share if segment is self.segments[-1] else 1
             for step in segment:
-                cycles += part * (
-                    images * needed[step] * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES
-                )
-                again = (passes - 1) * self._cycles_per_byte(resident)
+                made = images * round_up(needed[step], step.row_multiple)
+                if step.row_multiple > 1 and needed[step] > own_rows:  # a later window's halo splits its groups
+                    made += passes * step.row_multiple
+                cycles += part * (made * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES)
+                again = (passes - 1) * self._cycles_per_byte(resident) * UNHIDDEN
                 cycles += part * step.weight_bytes * (1 / FAR_RATE + again)
+                private = sum(buffer.nbytes for buffer in step.buffers if buffer is not step.ring)
+                cycles += 2 * passes * private * self._cycles_per_byte(sum(rings))
                 if ring := step.ring:
                     row_bytes = ring.columns.input * ring.type.shape[-1] * ring.encoding.size
                     moved = 2 * images * min(ring.rows.span(needed[step]), ring.rows.input) * row_bytes
@@ -115,15 +138,14 @@ class Stream:
         return cycles
 
     def _cycles_per_byte(self, resident: int) -> float:
-        return (
-            0
-            if resident <= self.cpu.l1_bytes * 0.75
-            else 1 / (L2_RATE if resident <= self.cpu.l2_bytes * 0.6 else FAR_RATE)
-        )
+        if resident <= self.cpu.l1_bytes * 0.75:
+            return 0
+        missing = min(max(resident / self.cpu.l2_bytes - 0.25, 0), 1)  # the tensors pass through the cache too
+        return (1 - missing) / L2_RATE + missing / FAR_RATE
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(step.ring.nbytes for step in self.steps if step.ring)
+        return sum(buffer.nbytes for step in self.steps for buffer in step.buffers)
 
     def summary(self) -> str:
         rings = f", through {self.scratch_bytes} bytes of row rings" if self.scratch_bytes else ""
@@ -132,15 +154,16 @@ class Stream:
     def emit(self, memory: Memory) -> None:
         b, offset = memory.b, 0
         for step in self.steps:
-            if step.ring:
-                step.ring.place(b.name("(char *)scratch", Kind("uint8")), offset)
-                offset += step.ring.nbytes
+            for buffer in step.buffers:
+                buffer.place(b.name("(char *)scratch", Kind("uint8")), offset)
+                offset += buffer.nbytes
         first, end = self.work.bounds(b, 0)
         for image in b.loop("image", first // self.height, (end - 1) // self.height + 1):
             top = b.let("top", clamp(first - image * self.height, 0, self.height - 1))
             bottom = b.let("bottom", clamp(end - image * self.height, 1, self.height))
-            for y in b.loop("pass_top", top, bottom, self.rows_per_pass):
-                ranges = dict(self._ranges(memory, top, y, b.let("pass_end", minimum(y + self.rows_per_pass, bottom))))
+            for y in b.loop("pass_top", top - top % self.row_multiple, bottom, self.rows_per_pass):
+                pass_end = b.let("pass_end", minimum(y + self.rows_per_pass, bottom))
+                ranges = dict(self._ranges(memory, top, maximum(y, top) if self.row_multiple > 1 else y, pass_end))
                 for segment in self.segments:
                     self._emit_segment(memory, segment, image, ranges)
 
@@ -160,6 +183,7 @@ class Stream:
 
     def _emit_segment(self, memory: Memory, segment: list[Step], image: Index, ranges: dict[Step, Range]) -> None:
         shared = segment is self.segments[-1] and self.work.window[1] > 1
+        segment[0].begin(Band(memory, image, ranges[segment[0]], []))
         for chunk in segment[0].chunks(memory, self.work.bounds(memory.b, 1) if shared else None):
             for step in segment[1:]:
                 assert step.ring

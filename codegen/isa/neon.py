@@ -53,9 +53,15 @@ _BASE = {
     "straddle": "vtrn1q_s16(vrev32q_s16((int16x8_t){a}), (int16x8_t){b})",
     "pack:uint8": _NARROWED + "vqmovun_high_s16(vqmovun_s16(low), high)",
     "pack:int8": _NARROWED + "vqmovn_high_s16(vqmovn_s16(low), high)",
+    **{
+        f"pack_offset:{dtype}": _NARROWED + "const int16x8_t offset = (int16x8_t){e}; "
+        f"v{narrow}_high_s16(v{narrow}_s16(vqaddq_s16(low, offset)), vqaddq_s16(high, offset))"
+        for dtype, narrow in (("uint8", "qmovun"), ("int8", "qmovn"))
+    },
     "clip_bytes:uint8": "vminq_u8(vmaxq_u8((uint8x16_t){a}, (uint8x16_t){b}), (uint8x16_t){c})",
     "clip_bytes:int8": "vminq_s8(vmaxq_s8((int8x16_t){a}, (int8x16_t){b}), (int8x16_t){c})",
-    "interleave_bytes": "vqtbl1q_s8((int8x16_t){a}, (uint8x16_t){{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}})",
+    "interleave_bytes": "const uint8x16_t order = {{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}}; "
+    "vqtbl1q_s8((int8x16_t){a}, order)",
     "dot_pairs_lane": "const int16x8_t x = (int16x8_t){a}, w = (int16x8_t){b}; "
     "vmlal_high_laneq_s16(vmlal_laneq_s16({c}, vget_low_s16(w), x, 2 * {n}), w, x, 2 * {n} + 1)",
 }

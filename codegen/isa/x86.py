@@ -8,6 +8,8 @@ AVX512_FEATURES = AVX2_FEATURES | {"avx512f", "avx512bw", "avx512vl", "avx512dq"
 
 _NEAREST = "_MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC"
 _DOWN = "_MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC"
+_EIGHT = "_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)"
+_UPPER_HALF = "_mm256_extracti128_si256({b}, 1)"
 _ORDER_512 = "_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)"
 _INTERLEAVE = "_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)"
 
@@ -48,24 +50,31 @@ _BOTH = {
     "shift_right_zeros": "$_srlv_epi32({a}, {b})",
     "pack:uint8": "$_packus_epi16($_packs_epi32({a}, {b}), $_packs_epi32({c}, {d}))",
     "pack:int8": "$_packs_epi16($_packs_epi32({a}, {b}), $_packs_epi32({c}, {d}))",
+    **{
+        f"pack_offset:{dtype}": f"const $V offset = {{e}}; $_{pack}_epi16("
+        "$_adds_epi16($_packs_epi32({a}, {b}), offset), $_adds_epi16($_packs_epi32({c}, {d}), offset))"
+        for dtype, pack in (("uint8", "packus"), ("int8", "packs"))
+    },
     "clip_bytes:uint8": "$_min_epu8($_max_epu8({a}, {b}), {c})",
     "clip_bytes:int8": "$_min_epi8($_max_epi8({a}, {b}), {c})",
     "dot_pairs": "$_add_epi32({c}, $_madd_epi16({a}, {b}))",
 }
 
 _AVX2 = {
-    "lane_numbers": "_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)",
+    "lane_numbers": _EIGHT,
     "load:uint8": "_mm256_cvtepu8_epi32(_mm_loadl_epi64({a}))",
     "load:int8": "_mm256_cvtepi8_epi32(_mm_loadl_epi64({a}))",
-    "store:int16": "_mm_storeu_si128({a}, _mm_packs_epi32(_mm256_castsi256_si128({b}), _mm256_extracti128_si256({b}, 1)))",
-    "store:uint16": "_mm_storeu_si128({a}, _mm_packus_epi32(_mm256_castsi256_si128({b}), _mm256_extracti128_si256({b}, 1)))",
+    **{
+        f"store:{dtype}": f"_mm_storeu_si128({{a}}, _mm_{pack}_epi32(_mm256_castsi256_si128({{b}}), {_UPPER_HALF}))"
+        for dtype, pack in (("int16", "packs"), ("uint16", "packus"))
+    },
     "store:float16": f"_mm_storeu_si128({{a}}, _mm256_cvtps_ph({{b}}, {_NEAREST}))",
     "select:float32": "_mm256_blendv_ps({c}, {b}, (__m256){a})",
     "select:int32": "_mm256_blendv_epi8({c}, {b}, (__m256i){a})",
     "floor": "_mm256_floor_ps({a})",
     "lookup:int32": "_mm256_i32gather_epi32({a}, {b}, 4)",
     "lookup:float32": "_mm256_i32gather_ps({a}, {b}, 4)",
-    "rotate": "_mm256_permutevar8x32_epi32({a}, _mm256_add_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32({n})))",
+    "rotate": f"_mm256_permutevar8x32_epi32({{a}}, _mm256_add_epi32({_EIGHT}, _mm256_set1_epi32({{n}})))",
     "order_bytes": "_mm256_permutevar8x32_epi32({a}, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))",
     "interleave_bytes": f"_mm256_shuffle_epi8({{a}}, _mm256_broadcastsi128_si256({_INTERLEAVE}))",
     "store_half": "_mm_storeu_si128({a}, _mm256_extracti128_si256({b}, {n}))",

@@ -1,0 +1,147 @@
+"""The step for convolutions and GEMMs, and the model that chooses its register tile."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from dynfuse.codegen.bodies.contraction import ContractionBody, weight_excess
+from dynfuse.codegen.bodies.outliers import OutlierBody, outlier_share
+from dynfuse.codegen.bodies.weighted import has_packed_weights
+from dynfuse.codegen.cpu.rings import PixelRing, PlanarRing
+from dynfuse.codegen.cpu.steps import VARIANT_PENALTY, Band, Chunk, Range, Step, split
+from dynfuse.codegen.isa.table import Atom, InstructionSet
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.tile import pixel_tile
+from dynfuse.ir.index import Index
+from dynfuse.ir.types import ceil_div, item_size, round_up
+
+MULTIPLY_LATENCY = 4  # cycles
+TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's refill
+STREAM_RATE = 28  # bytes of weights that the L2 cache delivers in a cycle
+MOST_PIXELS, MOST_VECTORS = 14, 8  # of a tile
+LEAST_PREFETCHED = 16 << 10  # bytes of a step's weights
+PREFETCH_STRIDES = range(4, 129)  # bytes for each step: less hides too little to matter, and more cannot be hidden
+
+
+@dataclass(frozen=True)
+class TileModel:
+    """The cycles that a tile of m pixels and n vectors takes over a reduction of `steps`."""
+
+    isa: InstructionSet
+    l1_bytes: int
+    atom: Atom
+    words: int
+    steps: int
+    spare: int = 0  # vectors that ride along
+
+    def tile(self, m: int, n: int) -> float:
+        isa, n = self.isa, n + self.spare
+        operands = n + (m if self.words > 1 else 1) + (not self.atom.accumulates)
+        spilt = max(0, m * n + operands - isa.registers)
+        loads = m / self.words + n + 2 * spilt
+        multiplies = m * n * self.atom.issue_slots / isa.multiplies_per_cycle
+        step_bytes = n * isa.lanes * 4
+        streamed = step_bytes / STREAM_RATE if self.steps * step_bytes > self.l1_bytes * 0.6 else 0
+        step = max(multiplies, loads / 2, streamed, MULTIPLY_LATENCY) + loads / 16 + streamed / 16 + 4 * spilt
+        return self.steps * step + TILE_OVERHEAD
+
+    def row(self, width: int, needed: int, m: int, n: int) -> float:
+        parts = [(across * along, p, v) for across, p in split(width, m) for along, v in split(needed, n)]
+        return sum(count * self.tile(p, v) for count, p, v in parts) * VARIANT_PENALTY ** (len(parts) - 1)
+
+
+@functools.lru_cache(4096)
+def best_tile(
+    model: TileModel, width: int, needed: int, pixels: tuple[int, ...], vectors: tuple[int, ...]
+) -> tuple[float, int, int]:
+    """The cycles for a row of `width` pixels and `needed` vectors, and the tile that takes them."""
+    return min((model.row(width, needed, m, n), m, n) for m in pixels for n in vectors)
+
+
+class ContractionStep(Step):
+    atom: Atom
+    lists_outliers = False
+
+    @property
+    def _groups(self) -> int:
+        return getattr(self.heavy.component, "groups", 1)
+
+    @property
+    def _words(self) -> int:
+        one_by_one = isinstance(self.ring, PlanarRing) or self.lanes == 1 or self.atom.op == "mul_add"
+        return 1 if one_by_one else self.isa.words_per_load
+
+    @property
+    def _whole_rows(self) -> bool:
+        return isinstance(self.ring, PixelRing) and self.ring.whole_rows
+
+    @property
+    def chunk(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def blocks(self) -> int:
+        return self._groups if self._groups > 1 else super().blocks
+
+    def chunks(self, memory: Memory, part: Range | None) -> Iterator[Chunk]:
+        if self._groups == 1:
+            yield from super().chunks(memory, part)
+            return
+        outputs = self.channels // self._groups
+        for group in memory.b.loop("group", *(part or (0, self._groups))):
+            for start, count in memory.b.tiles("chunk", outputs, self.chunk):
+                yield group * outputs + start, count
+
+    @cached_property
+    def _steps(self) -> int:
+        assert self.stage.slides
+        rows, columns = self.stage.slides
+        depth = self.heavy.inputs[0].type.shape[-1] // self._groups
+        runs, length = (rows.size, depth * columns.size) if self._whole_rows else (rows.size * columns.size, depth)
+        return runs * ceil_div(length, self.atom.k)
+
+    def choose_tile(self, multiple: int) -> None:
+        needed, wished = ceil_div(self.channels // self._groups, self.lanes), self._wished_vectors
+        pixels = tuple(self._allowed_pixels(MOST_PIXELS, multiple))
+        vectors = (min(wished, needed),) if wished else tuple(range(1, min(needed, MOST_VECTORS) + 1))
+
+        def best(spare: int) -> tuple[float, int, int]:
+            model = TileModel(self.isa, self.cpu.l1_bytes, self.atom, self._words, self._steps, spare)
+            return best_tile(model, self.width, needed, pixels, vectors)
+
+        cycles, self.pixels, self.vectors = best(spare=0)
+        if weight_excess(self.heavy, self.atom) is not None:
+            cycles *= 2 - (1 - min(outlier_share(self.heavy), 1)) ** (self.chunk * self.atom.k)
+            self.lists_outliers = cycles <= best(spare=1)[0]
+            if not self.lists_outliers:
+                cycles, self.pixels, self.vectors = best(spare=1)
+        self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
+
+    def _cycles_per_vector(self) -> float:
+        return self._cycles
+
+    def begin(self, band: Band) -> None:
+        kind = OutlierBody if self.lists_outliers else ContractionBody
+        self.body = kind(band.memory, self.heavy, self.atom, self.lanes, self.chunk, self._words, self._whole_rows)
+
+    def prefetch(self, start: Index, tile: Index, tiles: int, skipped: Index | int = 0) -> None:
+        """Each of the `tiles` that share some weights fetches a part of those that follow, from byte `start`.
+        `skipped` steps of the block come before the tile's own.
+
+        They were last read an inference ago, so the first tile to need them would otherwise wait for each line.
+        """
+        stride = round_up(ceil_div(self.body.step_bytes, tiles), item_size(self.atom.w))
+        if has_packed_weights(self.heavy) and self.weight_bytes >= LEAST_PREFETCHED and stride in PREFETCH_STRIDES:
+            self.body.ahead = start + (tile * self._steps - skipped) * stride, stride
+
+    def emit(self, band: Band, chunk: Chunk) -> None:
+        body, per_row = self.body, ceil_div(self.width, self.pixels)
+        unroll = ceil_div(self.wishes.depth or 1, self.atom.k * self._words)
+        for y, x, pixels in self._tiles_of_rows(band):
+            tile = pixel_tile(pixels, *chunk, self.lanes)
+            following = (body.block_of(tile[0][0])[0] + 1) * body.block_bytes
+            self.prefetch(following, (y - band.rows[0]) * per_row + x // self.pixels, self.rows_at_once * per_row)
+            sums = body.start(tile)
+            body.accumulate(tile, sums, self.source(band.memory), unroll=unroll)
+            self._finish(band, tile, body.finish(tile, sums))
