@@ -119,7 +119,7 @@ def _store_piece(pointer: Value, dtype: str, piece: Piece) -> None:
 def _store_packed(pointer: Value, dtype: str, pieces: Sequence[Piece]) -> None:
     """Up to four vectors are narrowed together, and neighbours in memory leave in one store."""
     b, lanes = pointer.builder, pieces[0].value.lanes
-    packed = _packed([piece.value for piece in pieces], dtype)
+    packed = packed_bytes([piece.value for piece in pieces], dtype)
     if b.has("order_bytes", packed):
         packed = b.op("order_bytes", packed)
     at = 0
@@ -140,7 +140,7 @@ def _store_packed(pointer: Value, dtype: str, pieces: Sequence[Piece]) -> None:
         at += max(run, 1)
 
 
-def _packed(values: Sequence[Value], dtype: str) -> Value:
+def packed_bytes(values: Sequence[Value], dtype: str) -> Value:
     """Four vectors as bytes. Packing saturates, so it stands in for the values' own clipping."""
     b, (least, most) = values[0].builder, integer_range(dtype)
     offset = _shared_offset(values) if b.has("pack_offset", values[0], dtype) else 0
@@ -173,7 +173,7 @@ def interleaved(values: Sequence[Value], encoding: Encoding) -> Value:
     else:
         values = [value + encoding.offset for value in values]
     if b.has("pack", values[0], encoding.dtype):
-        return b.op("interleave_bytes", _packed(values, encoding.dtype))
+        return b.op("interleave_bytes", packed_bytes(values, encoding.dtype))
     word = values[-1] << 32 - bits
     for place, value in enumerate(values[:-1]):
         word |= (value if value.limits[0] >= 0 else value & 2**bits - 1) << place * bits

@@ -7,6 +7,7 @@ import numpy as np
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.scaling import LEAST, MOST
 from dynfuse.codegen.storage import operand_encoding
 from dynfuse.codegen.tile import Cell, Tile, Values
 from dynfuse.codegen.values import Value, alike, splat
@@ -72,15 +73,20 @@ class WeightedSum:
         return filters_of(self.tensor)
 
     @cached_property
-    def _reach(self) -> tuple[Array, Array] | None:
-        """Each channel's least and greatest 8-bit sum with its bias, if that is known and cannot saturate."""
+    def _unsaturated_reach(self) -> tuple[Array, Array] | None:
+        """Each channel's least and greatest 8-bit sum with its bias, if that is known."""
         if self.x.dtype not in BYTES or not self.packed or (self.bias and self.bias.value is None):
             return None
         low, high = (end - self.x.type.zero_point for end in integer_range(self.x.dtype))
         up, down = (part(self.filters, 0).sum(axis=(1, 2, 3), dtype=np.int64) for part in (np.maximum, np.minimum))
         bias = self.bias.value if self.bias and self.bias.value is not None else 0
-        least, most = low * up + high * down + bias, high * up + low * down + bias
-        return (least, most) if least.min() >= -(2**31) and most.max() < 2**31 else None
+        return low * up + high * down + bias, high * up + low * down + bias
+
+    @cached_property
+    def _reach(self) -> tuple[Array, Array] | None:
+        """The same, if it cannot saturate."""
+        reach = self._unsaturated_reach
+        return reach if reach and reach[0].min() >= LEAST and reach[1].max() <= MOST else None
 
     @property
     def _starts_from_bias(self) -> bool:
@@ -124,10 +130,23 @@ class WeightedSum:
 
     def _finished(self, cell: Cell, total: Value) -> Value:
         if self.bias and not self._starts_from_bias:
-            return self.maths(cell).add_saturating(total, self._bias(cell))
+            return self._with_saturating_bias(cell, total)
         if self._reach:
             total.within(int(self._reach[0].min()), int(self._reach[1].max())).reach = self._reach
         return total
+
+    def _with_saturating_bias(self, cell: Cell, total: Value) -> Value:
+        """Dead channels have tiny scales and so huge biases. A known bias leaves a known room for the sum."""
+        assert self.bias
+        m, reach = self.maths(cell), self._unsaturated_reach
+        if not reach or self.bias.value is None or self.b.has("add_saturating", total):
+            return m.add_saturating(total, self._bias(cell))
+        bias = self.bias.value.astype(np.int64)
+        if reach[0].min() < LEAST:
+            total = m.maximum(total, m.constant(np.maximum(LEAST - bias, LEAST), "least_sums"))
+        if reach[1].max() > MOST:
+            total = m.minimum(total, m.constant(np.minimum(MOST - bias, MOST), "greatest_sums"))
+        return total + self._bias(cell)
 
     def unpacked_weight(self, cell: Cell, position: Position) -> Value:
         """The weights at this position of their own tensor, for the output's `cell`."""

@@ -11,7 +11,7 @@ from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread
 from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.frame import Frame
-from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, Ring
+from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring
 from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.table import Atom, plain_atom
@@ -61,7 +61,7 @@ class Chain:
         for producer, reader in pairwise(steps):
             reader.ring = self._ring(producer, reader)
         for step, ring in zip(steps, [*(reader.ring for reader in steps[1:]), None], strict=True):
-            multiple = ring.k if isinstance(ring, LaneRing) else 1
+            multiple = max(ring.pixel_multiple if ring else 1, 4 if isinstance(step.ring, QuadRing) else 1)
             step.choose_tile(multiple)
             if step.pixels % multiple and step.pixels < step.width:
                 return Declined(f"its tile of {step.pixels} pixels does not fill the next stage's words of {multiple}")
@@ -148,6 +148,8 @@ class Chain:
             ring = LaneRing(*common, channels=channels)
         elif isinstance(producer, MapStep) and atom and self._comes_in_planes(producer, reader):
             ring = PlanarRing(*common, channels=channels)
+        elif self._passes_quads(producer, reader):
+            ring = QuadRing(*common, channels=channels)
         else:
             ungrouped = getattr(reader.heavy.component, "groups", 1) == 1 and columns.dilation == 1
             whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
@@ -158,10 +160,23 @@ class Chain:
             producer.filled = ring
         return ring
 
+    def _passes_quads(self, producer: Step, reader: Step) -> bool:
+        """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""
+        atom, slides = reader.atom, reader.stage.slides or ()
+        return bool(
+            isinstance(producer, StencilStep)
+            and atom
+            and atom.k == 4
+            and self.layout.isa.row("order_bytes", "int32", reader.lanes)
+            and all(slide.is_point and not slide.is_padded for slide in slides)
+            and getattr(reader.heavy.component, "groups", 1) == 1
+            and not (producer.wishes.pixels or reader.wishes.pixels)
+        )
+
     def _runs_on(self, step: Step) -> bool:
         """Whether each operand's next pixel follows straight on. Small constants are kept repeated, and so do."""
         varying = (x for x in step.stage.operands if x.value is None and x.type.size > 1)
-        return all(
+        return len(step.stage.shape) > 1 and all(
             x.type.shape[-2:] == step.stage.shape[-2:]
             and (self.layout.stride(x, -1), self.layout.stride(x, -2)) == (1, step.channels)
             for x in (*varying, *_images(step.stage))

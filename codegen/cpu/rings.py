@@ -50,6 +50,11 @@ class Ring(ABC):
     def _lines(self) -> Lines: ...
 
     @property
+    def pixel_multiple(self) -> int:
+        """A tile is stored from a multiple of this many columns."""
+        return 1
+
+    @property
     def _holds_image(self) -> bool:
         """Then its padding rows are real ones, and nothing wraps round."""
         return self.depth >= self.rows.input >= self.rows.before + self.rows.overhang - 2
@@ -172,8 +177,44 @@ class PixelRing(Ring):
         storage.store(self.pointer, self.encoding, pieces)
 
 
+class QuadRing(Ring):
+    """[row][column / 4][channel / 4][column % 4][4], for bytes that a stencil makes and a contraction reads.
+
+    Four pixels' vectors are in this order as soon as they are packed, so they are stored whole.
+    """
+
+    @property
+    def _group_words(self) -> int:
+        return round_up(self.channels, self.lanes)
+
+    @property
+    def _lines(self) -> Lines:
+        size = ceil_div(self.columns.input, 4) * self._group_words * 4
+        return Lines(1, 1, size, 0, size)
+
+    def _offset(self, cell: Cell) -> Index:
+        slot, x = self._locate(cell.position)
+        group = slot * ceil_div(self.columns.input, 4) + x // 4
+        return group * self._group_words + first_lane(cell.position[-1]) // 4 * 4 + x % 4
+
+    def store(self, tile: Tile, values: Values) -> None:
+        for first in range(0, len(tile), 4):
+            for v, cell in enumerate(tile[first]):
+                own = [splat(row[v] + self.encoding.offset, cell.lanes) for row in values[first : first + 4]]
+                piece = Piece(self._offset(cell), storage.packed_bytes(own, self.encoding.dtype), cell.lanes)
+                storage.store(self.pointer, Encoding("int32"), [piece])
+
+    @property
+    def pixel_multiple(self) -> int:
+        return 4
+
+
 class LaneRing(Ring):
     """[vector][row][column / k][lane][k], for stencils. A tile starts at a multiple of `k` columns."""
+
+    @property
+    def pixel_multiple(self) -> int:
+        return self.k
 
     @property
     def _left(self) -> int:

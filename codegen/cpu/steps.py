@@ -144,7 +144,7 @@ class Step(ABC):
 
     def _finish(self, band: Band, tile: Tile, results: Values) -> None:
         """A few vectors at a time, so that each is stored before the next needs registers."""
-        across = next((sink.k for _, sink in band.sinks if isinstance(sink, LaneRing)), 1)
+        across = next((sink.pixel_multiple for _, sink in band.sinks if isinstance(sink, Ring)), 1)
         along = min(len(tile[0]), PACKED_VECTORS // across)
         across = PACKED_VECTORS // math.gcd(PACKED_VECTORS, along) if len(tile[0]) % along == 0 else PACKED_VECTORS
         for v in range(0, len(tile[0]), along):

@@ -140,7 +140,7 @@ class Stream:
     def _cycles_per_byte(self, resident: int) -> float:
         if resident <= self.cpu.l1_bytes * 0.75:
             return 0
-        missing = min(max(resident / self.cpu.l2_bytes - 0.25, 0), 1)  # the tensors pass through the cache too
+        missing = min(max(resident / self.cpu.l2_bytes - 0.4, 0), 1)  # the tensors pass through the cache too
         return (1 - missing) / L2_RATE + missing / FAR_RATE
 
     @property
