@@ -48,7 +48,7 @@ class Device:
             local_bytes=min(wanted.local_bytes, real.local_bytes),
             max_work_group=min(wanted.max_work_group, real.max_work_group),
             max_image=(min(wanted.max_image[0], real.max_image[0]), min(wanted.max_image[1], real.max_image[1])),
-            features=wanted.features - ({"images"} - real.features),
+            features=wanted.features - ({"images", *(f"sm_{level}" for level in _NVIDIA_LEVELS)} - real.features),
         )
 
     def build(self, source: str, options: Sequence[str] = ()) -> "cl.Program":

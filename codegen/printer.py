@@ -30,7 +30,7 @@ def _live(block: Sequence[Statement]) -> set[Statement]:
     for statement in _walk(block):
         if isinstance(statement, Assign):
             assignments.setdefault(statement.variable, []).append(statement)
-        elif not isinstance(statement, Node) or statement.kind == VOID:
+        elif not isinstance(statement, Node) or statement.kind == VOID or statement.op == "parameter":
             pending.append(statement)
     live = set(pending)
     while pending:
@@ -99,8 +99,9 @@ class Printer:
     def _node(self, node: Node, movable: bool) -> str | None:
         if node.op == "array":
             return self.isa.array(node.kind, self._name(node), int(node.n))
-        if node.op == "argument" and self.isa.is_opencl:
-            self.parameters[int(node.n)] = f"{self.isa.type_name(node.kind)}restrict {self._name(node)}"
+        if node.op == "parameter":
+            qualifier = "restrict " * (node.kind.space == "global")
+            self.parameters[int(node.n)] = f"{self.isa.type_name(node.kind)}{qualifier}{self._name(node)}"
             return None
         if node.op == "variable":
             initial = self._text(node.operands[0])
@@ -149,7 +150,8 @@ class Printer:
             return self.isa.vector(node.kind, [self._text(x) for x in node.operands]), _OTHER
         lanes = max(x.kind.lanes for x in (node, *node.operands))
         row = self.isa.row(node.op, node.variant, lanes)
-        if node.op == "add" and isinstance(step := node.operands[1].n, int) and -(2**31) < step < 0:
+        is_sum = row and row.text == "{a} + {b}" and node.op == "add"
+        if is_sum and isinstance(step := node.operands[1].n, int) and -(2**31) < step < 0:
             return f"{self._operand(node.operands[0], _SUM)} - {-step}", _SUM
         if row is None or row.is_function:
             helper = self._helper(node, row, lanes)
@@ -171,6 +173,7 @@ class Printer:
         """A row as a function of its own. With no row, the scalar operation is applied to each lane."""
         variant = _SHORT.get(node.variant, node.variant)
         parts = [
+            row.tag if row else "",
             node.op,
             variant + (f"x{lanes}" if lanes > 1 else ""),
             *([str(node.n)] if row and "{n}" in row.text else []),
@@ -181,11 +184,12 @@ class Printer:
         name = "_".join(filter(None, parts))
         if name not in self.helpers:
             parameters = list(zip(_PARAMETERS, node.operands, strict=False))
-            if row is None:
-                body = self._lane_by_lane(node, lanes)
-            else:
+            if row and row.text:
                 body = self._filled(row, node, [self.isa.passed(x.kind, name) for name, x in parameters])
-            listed = [self.isa.parameter(x.kind, name, node.kind == VOID, typed=row is None) for name, x in parameters]
+            else:
+                body = self._lane_by_lane(node, lanes)
+            typed = not (row and row.text)
+            listed = [self.isa.parameter(x.kind, name, node.kind == VOID, typed) for name, x in parameters]
             self.helpers[name] = self.isa.function(node.kind, name, listed, body)
         return name
 

@@ -8,6 +8,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from dynfuse.ir.components.contractions import Gemm
+from dynfuse.ir.components.stencils import DepthwiseConv2d
+from dynfuse.ir.dag import Tensor
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.settings import DepthwiseConv2dSettings, DirectConv2dSettings
 from dynfuse.ir.types import BYTES, FLOATS, TensorType, item_size
@@ -125,6 +128,18 @@ DIRECT_CONV = {
     "adreno": _row(_register_tile(4, 4, 4), _register_tile(4, 8, 4), _register_tile(4, 4, 16)),
     "generic": _row(_register_tile(4, 4, 4), _register_tile(4, 4, 4), _register_tile(4, 4, 16)),
 }
+
+
+def defaults(gpu: Gpu, tensor: Tensor, storage: str = "") -> DepthwiseConv2dSettings | DirectConv2dSettings:
+    """For the convolution or GEMM that computes `tensor`, with its input kept as `storage`."""
+    component, (x, weights, *_) = tensor.component, tensor.input_types
+    if storage in ("float16", "bfloat16"):
+        x = TensorType(x.shape, "float16")
+    if isinstance(component, DepthwiseConv2d):
+        return depthwise(gpu, x, weights, tensor.type, component.slides(x, weights)[1])
+    if isinstance(component, Gemm):
+        weights = TensorType((weights.shape[-1], 1, 1, weights.shape[-2]), weights.dtype)
+    return direct_conv(gpu, x, weights, tensor.type)
 
 
 def direct_conv(gpu: Gpu, x: TensorType, weights: TensorType, result: TensorType) -> DirectConv2dSettings:

@@ -1,1 +1,98 @@
-class GpuScheduler: ...
+"""The GPU scheduler: tiles and work-groups."""
+
+from dataclasses import dataclass, field, replace
+
+from dynfuse.codegen.drafts import Tiling, bytes_of_tensors, draft
+from dynfuse.codegen.gpu.chain import Chain, Routine
+from dynfuse.codegen.gpu.configuration import TEXEL
+from dynfuse.codegen.gpu.flat import Flat
+from dynfuse.codegen.gpu.group import Group
+from dynfuse.codegen.gpu.hardware import hardware
+from dynfuse.codegen.gpu.memory import DeviceMemory
+from dynfuse.codegen.gpu.planning import Plan, plans
+from dynfuse.codegen.isa.opencl import OpenCL
+from dynfuse.codegen.layout import Layout
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.options import Options
+from dynfuse.ir.types import ceil_div, is_float
+from dynfuse.ir.units import Declined, Draft, Stage, Unit
+
+
+@dataclass
+class GpuScheduler:
+    gpu: Gpu
+    layout: Layout
+    options: Options
+    _plans: dict[tuple[Stage, ...], Plan | Flat | Declined] = field(default_factory=dict)
+
+    def _layout(self, unit: Unit) -> Layout:
+        """Floats that are kept in 16 bits need no division to the last of 24."""
+        tensors = [x for stage in unit.stages for tensor in stage.tensors for x in (tensor, *tensor.inputs)]
+        if self.options.precision is None or not all(is_float(x.dtype) for x in tensors):
+            return self.layout
+        assert isinstance(self.layout.isa, OpenCL)
+        return replace(self.layout, isa=self.layout.isa.approximate)
+
+    def routines(self, unit: Unit) -> list[Routine] | Declined:
+        return Chain(unit, self._layout(unit), self.options, self.gpu).routines()
+
+    def traffic(self, unit: Unit) -> int:
+        return sum(bytes_of_tensors(unit, self.layout))
+
+    def _new_plan(self, unit: Unit) -> Plan | Flat | Declined:
+        heavy = unit.stages[0].heavy
+        if len(unit.stages) == 1 and (heavy is None or heavy.family == Family.REDUCTION):
+            return Flat(unit, self._layout(unit), self.gpu, hardware(self.gpu))
+        routines = self.routines(unit)
+        if isinstance(routines, Declined):
+            return routines
+        found = plans(routines, self.gpu, hardware(self.gpu), self.traffic(unit))
+        return found[0] if found else Declined("what its stages hand on does not fit in local memory")
+
+    def _plan(self, unit: Unit) -> Plan | Flat | Declined:
+        if unit.stages not in self._plans:
+            self._plans[unit.stages] = self._new_plan(unit)
+        return self._plans[unit.stages]
+
+    def cost(self, unit: Unit) -> float | Declined:
+        """The host launches the next kernels while this one runs, so the longer of the two counts most."""
+        plan = self._plan(unit)
+        return (
+            plan if isinstance(plan, Declined) else float((plan.cycles**3 + hardware(self.gpu).launch ** 3) ** (1 / 3))
+        )
+
+    def write(self, unit: Unit) -> Draft:
+        plan = self._plan(unit)
+        assert not isinstance(plan, Declined)
+        return self.written(unit, plan)
+
+    def written(self, unit: Unit, plan: Plan | Flat) -> Draft:
+        memory, tilings, notes, options = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, [], ()
+        if isinstance(plan, Flat):
+            team, summary = plan.write(memory), plan.summary()
+        else:
+            group = Group(unit, plan, memory)
+            group.write()
+            team, summary = group.team, group.summary()
+            for phase, item in zip(plan.routine.phases, plan.items, strict=True):
+                tilings[phase.stage] = Tiling(
+                    phase.describe(item), phase.atom, item.columns, ceil_div(item.channels, TEXEL)
+                )
+                if phase.wishes.fast_mode:
+                    used = phase.atom and phase.atom.x == "bfloat16"
+                    notes.append(
+                        "fast_mode: operands are bf16" if used else "fast_mode: not used, as no bf16 multiply fits"
+                    )
+                if phase.wishes.relaxed:
+                    options = ("-cl-fast-relaxed-math",)
+        assert team.local_bytes <= self.gpu.local_bytes
+        written = draft(unit, memory, tilings, summary, notes, threads=team.threads)
+        kernel = replace(
+            written.kernel,
+            global_size=team.threads * team.groups,
+            local_size=team.threads,
+            options=options,
+            images=tuple(image for _, image in memory.images.values()),
+        )
+        return replace(written, kernel=kernel)

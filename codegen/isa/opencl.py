@@ -1,1 +1,175 @@
-def opencl(gpu): ...
+"""OpenCL C 1.2. Vectors have any of its widths, so the rows are made for each width."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from dynfuse.codegen.isa import ptx
+from dynfuse.codegen.isa.c import COMPARING, INTEGER_TYPES, OPERATORS
+from dynfuse.codegen.isa.table import EACH_LANE, Atom, InstructionSet, Row, rows
+from dynfuse.ir.kernel import Kind, Node
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.types import item_size, working_dtype
+
+_TYPES = {
+    "uint8": "uchar", "int8": "char", "uint16": "ushort", "int16": "short", "int32": "int", "int64": "long",
+    "float16": "ushort", "bfloat16": "ushort", "float32": "float", "word": "int",
+    "index": "int", "bool": "int", "void": "void",
+}
+_PLAIN = ("uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "word")
+
+# A named GPU's kernels run on whichever device is present, so the device's compiler chooses the instruction.
+_DOT_PRODUCT = """
+#if defined(cl_arm_integer_dot_product_accumulate_int8)
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable
+#define DF_DOT(x, w, sum) arm_dot_acc(x, w, sum)
+#elif defined(cl_arm_integer_dot_product_int8)
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+#define DF_DOT(x, w, sum) ((sum) + arm_dot(x, w))
+#elif defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit)
+#define DF_DOT(x, w, sum) ((sum) + dot(x, w))
+#else
+#define DF_DOT(x, w, sum) as_int(as_uint(sum) + as_uint(x.s0 * w.s0 + x.s1 * w.s1 + x.s2 * w.s2 + x.s3 * w.s3))
+#endif"""
+
+
+def _wrapping(operator: str, unsigned: str) -> str:
+    """Signed overflow is undefined here, and there is no flag that defines it."""
+    return f"as_{{T}}(as_{unsigned}({{a}}) {operator} as_{unsigned}({{b}}))"
+
+
+def _arithmetic(lanes: int) -> dict[str, Row]:
+    unsigned = {"int32": "uint{N}", "int64": "ulong{N}"}
+    operators = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
+    functions = {f"{op}:{t}": _wrapping(sign, own) for op, sign in operators.items() for t, own in unsigned.items()}
+    functions |= {
+        "shift_right_zeros": _wrapping(">>", "uint{N}"),
+        "high_product": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b}) + (1 << 30)) >> 31)",
+        "high_product_down": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b})) >> 31)",
+        "round_to_half": "ushort bits[16]; vstore_half{N}_rte({a}, 0, (half *)bits); vload_half{N}(0, (half *)bits)",
+    }
+    scalar = rows(
+        {
+            "lookup": "{a}[{b}]",
+            "quotient": "{b} == 0 ? 0 : {b} == -1 ? ({T})(0 - (ulong){a}) : {a} / {b}",
+            "dot_bytes": "const char4 x = as_char4({a}), w = as_char4({b}); DF_DOT(x, w, {c})",
+        }
+    )
+    inline = {
+        **COMPARING,
+        **{f"{op}imum:{dtype}": f"{op}({{a}}, {{b}})" for op in ("max", "min") for dtype in INTEGER_TYPES},
+        **{name: f"{name}({{a}})" for name in ("floor", "sqrt")},
+        "not": "!{a}",
+        "floor_divide": "(int)((uint){a} / {b})",
+        "splat": "({T})({a})",
+        "element": "{a}.s{n:x}",
+        "convert": "convert_{T}({a})",
+        "reinterpret": "as_{T}({a})",
+        "nearest_int": "convert_{T}_rte({a})",
+        "abs:float32": "fabs({a})",
+        "pow": "pow({a}, {b})",
+        "fma:float32": "fma({a}, {b}, {c})",
+        "add_saturating": "add_sat({a}, {b})",
+        "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
+        "read_image:float32": "read_imagef({a}, (int2)({b}, {c}))",
+        "write_image": "write_imagef({a}, (int2)({b}, {c}), {d})",
+    }
+    return (
+        OPERATORS
+        | rows(inline)
+        | rows(functions, functions=True)
+        | (scalar if lanes == 1 else dict.fromkeys(scalar, EACH_LANE))
+    )
+
+
+def _moves(lanes: int) -> dict[str, Row]:
+    """`load_where` reads only if {b} holds. If not, it decodes the word {c}."""
+    texts = {
+        "load:float16": "vload_half{N}(0, ({S} const half *){a})",
+        "store:float16": "vstore_half{N}_rte({b}, 0, ({S} half *){a})",
+    }
+    for dtype in _PLAIN:
+        own = _TYPES[dtype]
+        is_narrow = dtype != "word" and dtype != working_dtype(dtype)
+        widened = "convert_{{T}}({})" if is_narrow else "{}"
+        narrowed = f"convert_{own}{{N}}({{b}})" if is_narrow else "{b}"
+        whole = f"*({{S}} const {own}{{N}} *){{a}}"
+        texts[f"load_aligned:{dtype}"] = widened.format(whole)
+        texts[f"store_aligned:{dtype}"] = f"*({{S}} {own}{{N}} *){{a}} = {narrowed}"
+        if dtype != "int64":
+            fill = "as_float({c})" if dtype == "float32" else f"({own}){{c}}"
+            texts[f"load_where:{dtype}"] = widened.format(f"{{b}} ? {whole} : ({own}{{N}})({fill})")
+        if lanes > 1:
+            texts[f"load:{dtype}"] = widened.format(f"vload{{N}}(0, ({{S}} const {own} *){{a}})")
+            texts[f"store:{dtype}"] = f"vstore{{N}}({narrowed}, 0, ({{S}} {own} *){{a}})"
+        else:
+            texts |= {f"{op}:{dtype}": texts[f"{op}_aligned:{dtype}"] for op in ("load", "store")}
+    return rows(texts, functions=lanes > 1)
+
+
+@dataclass(frozen=True, eq=False)
+class OpenCL(InstructionSet):
+    """With `is_approximate`, division and exp may be off by a few ulps. That is for results that are kept in 16 bits."""
+
+    capability: frozenset[str] = frozenset()
+    is_approximate: bool = False
+    matrix_atoms: Mapping[str, Atom] = field(default_factory=dict)  # by the dtype of their operands
+
+    is_opencl: ClassVar[bool] = True
+    unroll: ClassVar[str] = "#pragma unroll {n}"
+    long_suffix: ClassVar[str] = "L"
+    scalar_types: ClassVar[Mapping[str, str]] = _TYPES
+
+    @functools.cached_property
+    def approximate(self) -> "OpenCL":
+        return replace(self, is_approximate=True)
+
+    def row(self, op: str, variant: str, lanes: int) -> Row | None:
+        table = _table(lanes, self.capability, self.is_approximate)
+        return table.get(f"{op}:{variant}") or table.get(op)
+
+    def type_name(self, kind: Kind) -> str:
+        if kind.space == "image":
+            return f"{'write' if kind.writable else 'read'}_only image2d_t "
+        if kind.space:
+            return f"{kind.space} {super().type_name(kind)}"
+        return _TYPES[kind.dtype] + (str(kind.lanes) if kind.lanes > 1 else "")
+
+    def fields(self, node: Node) -> dict[str, str]:
+        return super().fields(node) | {"S": node.operands[0].kind.space if node.operands else ""}
+
+    def array(self, kind: Kind, name: str, length: int) -> str:
+        alignment = min(64, 1 << (length * item_size(kind.dtype) - 1).bit_length())
+        declared = f"{_TYPES[kind.dtype]} {name}[{length}] __attribute__((aligned({alignment})))"
+        return f"local {declared};" if kind.space == "local" else f"{declared} = {{0}};"
+
+    def element(self, name: str, lane: int) -> str:
+        return f"{name}.s{lane:x}"
+
+    def vector(self, kind: Kind, elements: Sequence[str]) -> str:
+        return f"({self.type_name(kind)})({', '.join(elements)})"
+
+    def parameter(self, kind: Kind, name: str, writes: bool, typed: bool) -> str:
+        return (f"{kind.space} " if kind.space and not typed else "") + super().parameter(kind, name, writes, typed)
+
+
+@functools.cache
+def _table(lanes: int, capability: frozenset[str], is_approximate: bool) -> dict[str, Row]:
+    table = _arithmetic(lanes) | _moves(lanes) | ptx.table(lanes, capability)
+    return table | ptx.approximations(lanes) if is_approximate and capability else table
+
+
+def opencl(gpu: Gpu) -> OpenCL:
+    capability = frozenset(feature for feature in gpu.features if feature.startswith("sm_"))
+    return OpenCL(
+        name="OpenCL C with inline PTX" if capability else "OpenCL C",
+        lanes=4,
+        registers=64,
+        scalar_rows={},
+        preamble="" if capability else _DOT_PRODUCT,
+        byte_atom=Atom("dot_bytes", "dp4a" if capability else "dot product", "int8", "int8", k=4),
+        features=capability & {"sm_61", "sm_80"},
+        capability=capability,
+        matrix_atoms=ptx.MATRIX_ATOMS if "sm_80" in capability else {},
+    )

@@ -18,6 +18,7 @@ from dynfuse.ir.types import item_size
 class Row:
     text: str
     is_function: bool  # printed once as a helper, and called
+    tag: str = ""  # in the helper's name, where one file can hold two rows for an operation
 
     @cached_property
     def is_call(self) -> bool:
@@ -26,6 +27,9 @@ class Row:
     def encloses(self, parameter: str) -> bool:
         """Whether an operand needs no brackets of its own."""
         return bool(re.search(r"(\(|\[|, |= )\{" + parameter + r"\}(\)|\]|,|$)", self.text))
+
+
+EACH_LANE = Row("", is_function=True)  # a vector operation that is the scalar one on each lane
 
 
 def rows(texts: Mapping[str, str], functions: bool = False) -> dict[str, Row]:
@@ -89,8 +93,8 @@ class InstructionSet:
     long_suffix: ClassVar[str] = "LL"
     scalar_types: ClassVar[Mapping[str, str]] = {
         **{dtype: f"{dtype}_t" for dtype in ("uint8", "int8", "uint16", "int16", "int32", "int64")},
-        **{"float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float"},
-        **{"index": "ptrdiff_t", "bool": "int", "void": "void"},
+        "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float",
+        "index": "ptrdiff_t", "bool": "int", "void": "void",
     }
 
     def row(self, op: str, variant: str, lanes: int) -> Row | None:
@@ -131,7 +135,8 @@ class InstructionSet:
         """The body's last statement is an expression, which gives the result."""
         *statements, last = re.split(r";\s+", body)
         kind = self.type_name(result)
-        last = last if result == VOID else f"return ({kind})({last})" if result.lanes > 1 else f"return {last}"
+        is_cast = result.lanes > 1 and not self.is_opencl
+        last = last if result == VOID else f"return ({kind})({last})" if is_cast else f"return {last}"
         head = f"DF_INLINE {kind} {name}({', '.join(parameters) or 'void'})"
         if not statements and len(head) + len(last) < 114:
             return f"{head} {{ {last}; }}"

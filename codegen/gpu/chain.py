@@ -1,0 +1,203 @@
+"""Turns a unit's stages into phases, and lists the ways in which a work-group can run them."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dynfuse.codegen.bodies.mma import piece_words
+from dynfuse.codegen.bodies.weighted import has_packed_weights
+from dynfuse.codegen.copies import copy_stage, is_spread, spread_input
+from dynfuse.codegen.gpu import configuration
+from dynfuse.codegen.gpu.configuration import TEXEL
+from dynfuse.codegen.gpu.contractions import ContractionPhase, MatrixPhase
+from dynfuse.codegen.gpu.frame import Frame
+from dynfuse.codegen.gpu.hardware import hardware
+from dynfuse.codegen.gpu.phase import Phase
+from dynfuse.codegen.gpu.stencils import DepthwisePhase, MapPhase, PoolPhase, ResizePhase
+from dynfuse.codegen.isa.opencl import OpenCL
+from dynfuse.codegen.isa.table import Atom, plain_atom
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.steering import Wishes, wishes
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.components.contractions import Gemm
+from dynfuse.ir.components.stencils import DepthwiseConv2d
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import require
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.options import Options
+from dynfuse.ir.types import BYTES, is_float, working_dtype
+from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
+
+LARGEST_HALF = 65504
+
+
+class Routine(NamedTuple):
+    """The phases before `first_chunked` make all their channels at once. The others take a chunk at a time, except
+    for a tail: a last contraction, which adds each chunk to sums that stay in registers.
+    """
+
+    phases: tuple[Phase, ...]
+    first_chunked: int
+    has_tail: bool
+
+    @property
+    def chunked(self) -> tuple[Phase, ...]:
+        return self.phases[self.first_chunked : len(self.phases) - self.has_tail]
+
+
+@dataclass
+class Chain:
+    unit: Unit
+    layout: Layout
+    options: Options
+    gpu: Gpu
+
+    def routines(self) -> list[Routine] | Declined:
+        stages = self.unit.stages
+        if refusal := next(filter(None, (self._obstacle(*pair) for pair in pairwise(stages))), None):
+            return Declined(refusal)
+        batched = [stage.shape for stage in stages if _is_batched(stage)]
+        frame = Frame(_has_windows(stages), int(np.prod(batched[0][:-2])) if batched else 1)
+        if frame.has_windows and batched:
+            return Declined("a GEMM with a matrix for each row has no window")
+        chains = [[self._phase(stage, frame, reads_local=number > 0) for number, stage in enumerate(stages)]]
+        if self._can_stage(head := chains[0][0]):
+            copy, frame = (
+                copy_stage(head.heavy),
+                replace(frame, has_windows=frame.has_windows or _has_window(head.stage)),
+            )
+            phases = [self._phase(stage, frame, reads_local=stage is not copy) for stage in (copy, *stages)]
+            phases[1].feed = copy.maps[0]
+            chains.append(phases)
+        return [routine for phases in chains for routine in _routines(tuple(phases))]
+
+    def _obstacle(self, producer: Stage, reader: Stage) -> str | None:
+        assert reader.heavy and reader.feed and reader.slides
+        if Family.REDUCTION in (producer.tensors[0].family, reader.heavy.family):
+            return "a reduction shares its rows among threads in a way of its own"
+        if needs_scalars((*producer.tensors, *reader.tensors)):
+            return "int64 arithmetic has no vectors, and would slow the other stage"
+        if is_spread(reader.heavy):
+            return "a depth multiplier reads each channel into several lanes"
+        if _repeats_feed(reader):
+            return "the next stage reads each of its rows again for each matrix of a batch"
+        if any(max(slide.before, slide.overhang) >= slide.span() for slide in reader.slides):
+            return "some of the next stage's windows hold only padding"
+        before, after = (wishes(stage.tensors[0], self.options, TEXEL) for stage in (producer, reader))
+        if dict(before.images).get("output") or dict(after.images).get("input"):
+            return "the tensor between them is to be an image"
+        return "only one of them has fast_relaxed_math" if before.relaxed != after.relaxed and producer.heavy else None
+
+    def _can_stage(self, head: Phase) -> bool:
+        """Whether a copy into local memory is worth weighing."""
+        slides = head.stage.slides
+        if not (hardware(self.gpu).searches_tiles and head.atom and slides) or needs_scalars(head.stage.tensors):
+            return False
+        is_plain = not (dict(head.wishes.images).get("input") or _repeats_feed(head.stage))
+        return is_plain and all(max(slide.before, slide.overhang) < slide.span() for slide in slides)
+
+    def _phase(self, stage: Stage, frame: Frame, reads_local: bool) -> Phase:
+        heavy = stage.heavy
+        if heavy is None:
+            return MapPhase(stage, frame, self.layout, None, False)
+        common = stage, frame, self.layout, spread_input(heavy), reads_local
+        if heavy.family != Family.CONTRACTION and not isinstance(heavy.component, DepthwiseConv2d):
+            return PoolPhase(*common) if stage.slides else ResizePhase(*common)
+        stated = wishes(heavy, self.options, TEXEL)
+        wished, dtype = self._completed(heavy, stated), heavy.inputs[0].dtype
+        plain = plain_atom(working_dtype(dtype), wished.fma is not False)
+        if stage.is_channelwise:
+            return DepthwisePhase(*common, wished, plain)
+        rounded = self._rounded_dtype(heavy, stated)
+        if (atom := self._matrix_atom(heavy, stated, rounded)) and (
+            phase := MatrixPhase(*common, stated, atom)
+        ).items():
+            return phase
+        if rounded == "float16" or heavy.inputs[1].dtype == "float16":
+            plain = replace(plain, w="float16")
+        depth, groups = _depth(heavy), getattr(heavy.component, "groups", 1)
+        has_dot = dtype in BYTES and has_packed_weights(heavy) and (depth % 4 == 0 or (depth < 4 and groups == 1))
+        return ContractionPhase(*common, wished, self.layout.isa.byte_atom if has_dot else plain)
+
+    def _completed(self, heavy: Tensor, stated: Wishes) -> Wishes:
+        """With the configuration table's choices where nothing was stated."""
+        x, weights = heavy.inputs[:2]
+        for side, tensor in (("input", x), ("weights", weights), ("output", heavy)):
+            problem = dict(stated.images).get(side) and configuration.image_obstacle(self.gpu, tensor.type)
+            require(not problem, f"{heavy.name!r} cannot have export_{side}_to_cl_image: {problem}")
+        table = configuration.defaults(self.gpu, heavy, self.layout.float_storage if x.dtype == "float32" else "")
+        is_fixed = not hardware(self.gpu).searches_tiles or bool(stated.images or stated.depth)
+        images = {"weights": bool(table.export_weights_to_cl_image) and has_packed_weights(heavy)} | dict(stated.images)
+        channels = stated.channels or (TEXEL if images.get("output") else table.n0 if is_fixed else None)
+        if images.get("output"):
+            is_whole = (
+                not (channels or 0) % TEXEL
+                and not heavy.type.shape[-1] // getattr(heavy.component, "groups", 1) % TEXEL
+            )
+            require(is_whole, f"{heavy.name!r}: an output image needs n0 and each group to be a multiple of {TEXEL}")
+        return replace(
+            stated,
+            pixels=stated.pixels or (table.m0 if is_fixed else None),
+            channels=channels,
+            depth=stated.depth or getattr(table, "k0", None),
+            fma=getattr(table, "is_fma_available", None) if stated.fma is None else stated.fma,
+            images=tuple(images.items()),
+        )
+
+    def _rounded_dtype(self, heavy: Tensor, stated: Wishes) -> str | None:
+        """The 16-bit type that both operands may be rounded to."""
+        x, weights = heavy.inputs[:2]
+        if not is_float(x.dtype) or not has_packed_weights(heavy):
+            return None
+        storage = self.layout.float_storage
+        if storage == "float16" or x.dtype == weights.dtype == "float16":
+            assert weights.value is not None
+            return "float16" if weights.value.max() <= LARGEST_HALF and weights.value.min() >= -LARGEST_HALF else None
+        return "bfloat16" if storage == "bfloat16" or stated.fast_mode else None
+
+    def _matrix_atom(self, heavy: Tensor, stated: Wishes, rounded: str | None) -> Atom | None:
+        isa, is_bytes = self.layout.isa, heavy.inputs[0].dtype in BYTES and has_packed_weights(heavy)
+        assert isinstance(isa, OpenCL)
+        atom = isa.matrix_atoms.get("int8" if is_bytes else rounded or "")
+        if (
+            not atom
+            or stated.depth
+            or any(flag for _, flag in stated.images)
+            or getattr(heavy.component, "groups", 1) > 1
+        ):
+            return None
+        return atom if piece_words(_depth(heavy), _depth(heavy), 1, atom) else None
+
+
+def _depth(heavy: Tensor) -> int:
+    return heavy.inputs[0].type.shape[-1] // getattr(heavy.component, "groups", 1)
+
+
+def _is_batched(stage: Stage) -> bool:
+    heavy = stage.heavy
+    return bool(heavy and isinstance(heavy.component, Gemm) and max(heavy.inputs[1].type.shape[:-2], default=1) > 1)
+
+
+def _repeats_feed(stage: Stage) -> bool:
+    return bool(
+        stage.feed and isinstance(stage.tensors[0].component, Gemm) and stage.feed.type.shape[:-1] != stage.shape[:-1]
+    )
+
+
+def _has_window(stage: Stage) -> bool:
+    return stage.is_channelwise or not all(slide.is_point and not slide.is_padded for slide in stage.slides or ())
+
+
+def _has_windows(stages: tuple[Stage, ...]) -> bool:
+    """A first contraction reads global memory, wherever its pixels lie."""
+    return stages[0].is_channelwise or any(map(_has_window, stages[1:]))
+
+
+def _routines(phases: tuple[Phase, ...]) -> list[Routine]:
+    heads = [number for number, phase in enumerate(phases) if number == 0 or not phase.stage.is_channelwise]
+    routines = [Routine(phases, heads[-1], False)]
+    if len(phases) > 1 and heads[-1] == len(phases) - 1 and phases[-1].groups == 1:
+        routines.append(Routine(phases, heads[-2], True))
+    return routines

@@ -1,0 +1,219 @@
+"""Phases for convolutions and GEMMs: in each thread's registers, or on a warp's tensor cores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen.bodies.contraction import ContractionBody
+from dynfuse.codegen.bodies.mma import QUAD, ROWS, WARP, MatrixBody, piece_words
+from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.gpu.memory import DeviceMemory
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Vector, Work
+from dynfuse.codegen.gpu.stencils import lanes_of
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.storage import Encoding
+from dynfuse.codegen.tile import Tile, Values, lane
+from dynfuse.codegen.values import Value
+from dynfuse.ir.index import Index, minimum, unravel
+from dynfuse.ir.types import ceil_div, item_size, round_up
+
+LOADS_IN_FLIGHT = 96  # registers, that unrolling may fill with loads which are yet to arrive
+
+
+class _Body(ContractionBody):
+    memory: DeviceMemory
+
+    def load_weights(self, offset: Index) -> Value:
+        if self.atom.k > 1:
+            return super().load_weights(offset)
+        return self.memory.load_run(self._packed_weights, offset, Encoding(self.atom.w), self.lanes, self.lanes)
+
+
+class ContractionPhase(Phase):
+    atom: Atom
+    plane_bytes = 16
+
+    @property
+    def depth(self) -> int:
+        return self.heavy.inputs[0].type.shape[-1] // self.groups
+
+    @property
+    def taps(self) -> int:
+        assert self.stage.slides
+        return self.stage.slides[0].size * self.stage.slides[1].size
+
+    @property
+    def _words(self) -> int:
+        return ceil_div(self.wishes.depth or 1, self.atom.k)
+
+    def grain(self, item: Item, span: int) -> int:
+        return self._words * self.atom.k
+
+    @property
+    def least_channels(self) -> int:
+        return self.atom.k
+
+    def takes_parts_of(self, span: Numbers) -> Numbers:
+        return span % (self._words * self.atom.k) == 0
+
+    def _splits(self, steps: float, most: int) -> list[int]:
+        return [split for split in range(1, most + 1) if split == 1 or (steps % split == 0 and steps >= 2 * split)]
+
+    def items(self) -> list[Item]:
+        wished = self.wishes
+        widths = [wished.channels] if wished.channels else self._lane_options(self.channels // self.groups)
+        pixels = [wished.pixels] if wished.pixels else [m for m in (1, 2, 4, 8) if m <= math.prod(self.extent)]
+        splits = self._splits(self.depth / (self._words * self.atom.k), 32)
+        items = [Item(1, m, n, lanes_of(n), split) for m in pixels for n in widths for split in splits]
+        return [item for item in items if item.split == 1 or item.columns * item.channels <= 16]
+
+    def _unroll(self, item: Item) -> Numbers:
+        return np.clip(LOADS_IN_FLIGHT // (2 * self._words * (item.columns + item.channels)), 1, 8)
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        m, n, words = item.columns, item.channels, self._words
+        steps = self.taps * np.ceil(span / self.atom.k) / item.split
+        narrow = self.atom.k == 1 and self.operand.size < 4
+        weight_words = n * item_size(self.atom.w) * self.atom.k / 4
+        across = np.minimum(np.ceil(width / n), 32)  # of a warp's threads, those with weights of their own
+        each = m * n * self.atom.issue_slots + m * (1 / words + narrow) + np.ceil(weight_words / 4) + n * narrow
+        x_lines = np.maximum(1, 32 / across * (words / 32 if self.reads_local else 0.5)) / words
+        lines = m * x_lines + np.maximum(1, weight_words * across / 32)
+        waits = np.ceil(steps / words / self._unroll(item))
+        return Work(steps * each, steps * lines, waits, m * n + words * (m + n) + m)
+
+    def _tile(self, job: Job) -> Tile:
+        return job.tile(near=not self.reads_local)
+
+    @cached_property
+    def _bodies(self) -> dict[DeviceMemory, ContractionBody]:
+        return {}
+
+    def _body(self, site: Site) -> ContractionBody:
+        """It is kept, since it packs the weights."""
+        site.memory.filters_in_image = dict(self.wishes.images).get("weights", False)
+        if site.memory not in self._bodies:
+            self._bodies[site.memory] = self._new_body(site)
+        return self._bodies[site.memory]
+
+    def _new_body(self, site: Site) -> ContractionBody:
+        block = round_up(self.channels // self.groups, site.item.lanes)
+        return _Body(site.memory, self.heavy, self.atom, site.item.lanes, block, self._words)
+
+    def start(self, site: Site, job: Job) -> Sums:
+        b, body = site.team.b, self._body(site)
+        sums = body.start(job.tile(near=True))
+        for _ in b.provided(job.share - 1):  # the bias counts once
+            for total in (total for row in sums for total in row):
+                b.assign(total, b.op("splat", b.literal(0, total.dtype), kind=total.kind))
+        return sums
+
+    def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
+        if site.item.split > 1:
+            part = job.share * (self.depth // site.item.split), self.depth // site.item.split
+        self._body(site).accumulate(self._tile(job), sums, site.source, part, int(self._unroll(site.item)))
+
+    def results(self, site: Site, job: Job, sums: Sums) -> Values:
+        return self._body(site).finish(job.tile(near=True), sums)
+
+
+class MatrixPhase(ContractionPhase):
+    """An item is a warp's, and says what each of its threads holds."""
+
+    together = WARP
+    plane_bytes = 32
+    unrolled_rounds = 4
+
+    @cached_property
+    def _words(self) -> int:
+        return piece_words(self.depth, self.depth, self.taps, self.atom)
+
+    def grain(self, item: Item, span: int) -> int:
+        piece = piece_words(self.depth, span, self.taps, self.atom) * self.atom.k
+        return QUAD * piece if span % (QUAD * piece) == 0 else piece
+
+    @property
+    def least_channels(self) -> int:
+        return 2 * self.atom.k
+
+    def takes_parts_of(self, span: Numbers) -> Numbers:
+        return span % (2 * self.atom.k) == 0
+
+    def items(self) -> list[Item]:
+        wished, pixels = self.wishes, math.prod(self.extent)
+        shapes = [(lanes * count, lanes) for lanes in (8, 4, 2) for count in (1, 2, 3, 5) if lanes * count <= 24]
+        shapes = [
+            (n, lanes)
+            for n, lanes in shapes
+            if self.channels % lanes == 0 and (lanes == 8 or n % (2 * lanes) or self.channels % (2 * lanes))
+        ]
+        shapes = [
+            (n, lanes) for n, lanes in shapes if QUAD * (n - lanes) < self.channels and wished.channels in (None, n)
+        ]
+        heights = [m for m in (2, 4, 8) if wished.pixels in (None, m) and (wished.pixels or ROWS * m < 2 * pixels + 16)]
+        splits = self._splits(ceil_div(self.taps * self.depth, QUAD * self._words * self.atom.k), 16)
+        items = [Item(1, m, n, lanes, split) for m in heights for n, lanes in shapes for split in splits]
+        return [item for item in items if item.columns * item.channels <= (128 if item.split == 1 else 32)]
+
+    def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
+        return ceil_div(math.prod(size), ROWS * item.columns), ceil_div(width, QUAD * item.channels)
+
+    def is_even(self, item: Item, width: Numbers) -> Numbers:
+        return True
+
+    def least_store_lines(self, is_global: bool) -> int:
+        return ROWS // 2 if is_global else 1
+
+    def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
+        return chunk % (QUAD * item.lanes) == 0
+
+    def _unroll(self, item: Item) -> Numbers:
+        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.columns + item.channels // 2)), 1, 8)
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        assert self.stage.slides
+        m, blocks = item.columns, item.channels / 2
+        pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
+        steps, products = pairs * 2 / self._words, pairs * m / 2 * blocks
+        is_gathered = not self.reads_local and (
+            self.depth % (2 * self.atom.k) or self.layout.stride(self.heavy.inputs[0], -1) != 1
+        )
+        addressing = 40 if is_gathered else 1 if self.reads_local or self.taps == 1 else 5
+        x_lines = (
+            2 * pairs
+            if self.reads_local
+            else np.maximum(2 * pairs, steps * min(8, self.depth * self.operand.size / 16))
+        )
+        return Work(
+            steps * (m * addressing + blocks) + products + 2 * pairs * m,
+            m * x_lines * (4 if is_gathered else 1) + 2 * pairs * blocks,
+            np.ceil(steps / self._unroll(item)),
+            m * item.channels + np.minimum(steps, 2) * self._words * (m + blocks) + 2 * m,
+            products,
+        )
+
+    def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
+        b, item, thread = site.team.b, site.item, site.team.thread
+        down, across = (b.let("item", at) for at in unravel(number, self.item_counts(item, site.area.size, chunk[1])))
+        quad, own = b.let("quad", thread % WARP // QUAD), b.let("in_quad", thread % QUAD)
+        spots = [self._numbered_spot(site.area, (down * item.columns + n) * ROWS + quad) for n in range(item.columns)]
+        count, last = item.channels // item.lanes, chunk[1] // item.lanes - 1
+        places = [(across * count + n) * QUAD + own for n in range(count)]
+        starts = [chunk[0] + minimum(at, last) * item.lanes + lane(item.lanes) for at in places]
+        yield Job(
+            spots, [Vector(x, item.lanes, (last - at,)) for x, at in zip(starts, places, strict=True)], item.lanes
+        )
+
+    def _new_body(self, site: Site) -> MatrixBody:
+        thread = site.team.b.let("in_warp", site.team.thread % WARP)
+        return MatrixBody(site.memory, self.heavy, self.atom, site.item.lanes, site.span, thread)
+
+    def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
+        body, part = self._body(site), part or (Index(), self.depth)
+        assert isinstance(body, MatrixBody)
+        steps = body.steps(part[1]) // site.item.split
+        body.multiply(
+            self._tile(job), sums, site.source, part, (job.share * steps, steps), int(self._unroll(site.item))
+        )

@@ -1,0 +1,208 @@
+"""What a routine costs, for many ways of tiling it at once: each number here is an array with a row for each way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dynfuse.codegen.gpu.buffers import BANK_BYTES
+from dynfuse.codegen.gpu.chain import Routine
+from dynfuse.codegen.gpu.hardware import Hardware
+from dynfuse.codegen.gpu.phase import Item, Numbers, Phase
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.types import item_size
+
+SPARE_REGISTERS = 24  # for indices and pointers
+ITEM_INSTRUCTIONS = 20  # to find an item's place
+UNEVEN_PENALTY = 1.05  # for a second copy of a phase's code, which takes cache and time to compile
+MOST_GROUPS_ON_A_UNIT = 32
+
+
+class Tiling(NamedTuple):
+    """A work-group's share. It makes `trips` chunks of channels, or with a tail, `block` channels from all chunks."""
+
+    images: Numbers
+    rows: Numbers
+    columns: Numbers
+    chunk: Numbers
+    trips: Numbers
+    block: Numbers
+    threads: Numbers
+
+    @property
+    def size(self) -> tuple[Numbers, ...]:
+        return self[:3]
+
+
+class Load(NamedTuple):
+    """What one phase of one work-group takes."""
+
+    busy: Numbers  # cycles of the compute unit, if it had plenty else to do
+    latency: Numbers  # cycles, if it had nothing else
+    registers: Numbers
+    local_bytes: Numbers
+    threads: Numbers  # that it has work for
+    is_possible: Numbers
+
+
+def up(a: Numbers, b: Numbers) -> Numbers:
+    return np.ceil(a / b)
+
+
+@dataclass
+class Costs:
+    routine: Routine
+    tiling: Tiling
+    gpu: Gpu
+    hardware: Hardware
+    traffic: int  # bytes of the tensors that the unit reads and writes
+
+    def _overlapped(self, *times: Numbers) -> Numbers:
+        return sum(time**self.hardware.overlap for time in times) ** (1 / self.hardware.overlap)
+
+    @cached_property
+    def sizes(self) -> list[Sequence[Numbers]]:
+        """Of the area that each phase computes. Where one work-group spans an axis, its padding is left out."""
+        phases, sizes = self.routine.phases, [self.tiling.size]
+        spans = [size >= extent for size, extent in zip(sizes[0], phases[-1].extent, strict=True)]
+        for producer, reader in zip(phases[-2::-1], phases[:0:-1], strict=True):
+            fed = zip(reader.fed_size(sizes[0]), spans, producer.extent, strict=True)
+            sizes.insert(0, tuple(np.where(is_whole, np.minimum(size, extent), size) for size, is_whole, extent in fed))
+        return sizes
+
+    def _is_tail(self, number: int) -> bool:
+        return self.routine.has_tail and number == len(self.routine.phases) - 1
+
+    def width(self, number: int) -> Numbers:
+        if number < self.routine.first_chunked:
+            return self.routine.phases[number].channels
+        return self.tiling.block if self._is_tail(number) else self.tiling.chunk
+
+    def span(self, number: int) -> Numbers:
+        return self.tiling.chunk if self._is_tail(number) else getattr(self.routine.phases[number], "depth", 1)
+
+    @cached_property
+    def groups(self) -> Numbers:
+        last, tiling = self.routine.phases[-1], self.tiling
+        blocks = up(last.channels, tiling.block if self.routine.has_tail else tiling.chunk * tiling.trips)
+        return math.prod(up(extent, size) for extent, size in zip(last.extent, tiling.size, strict=True)) * blocks
+
+    def _buffer_bytes(self, number: int, slack: Numbers) -> Numbers:
+        """At most, for the one that this phase reads."""
+        phase = self.routine.phases[number]
+        pixel = up(self.width(number - 1) * phase.operand.size, 8) * 8
+        planes = up(pixel, phase.plane_bytes)
+        return (math.prod(phase.fed_size(self.sizes[number])) + slack) * pixel + planes * (BANK_BYTES + 64)
+
+    @cached_property
+    def buffer_bytes(self) -> Numbers:
+        return sum((self._buffer_bytes(n, 0) for n in range(1, len(self.routine.phases))), 0 * self.tiling.threads)
+
+    def load(self, number: int, item: Item) -> Load:
+        phase, tiling, hw, is_tail = self.routine.phases[number], self.tiling, self.hardware, self._is_tail(number)
+        width, calls = self.width(number), tiling.trips if number >= self.routine.first_chunked else 1
+        work = phase.work(item, width, self.span(number))
+        workers = math.prod(phase.item_counts(item, self.sizes[number], width)) * phase.together
+        warps, rounds = up(workers * item.split, hw.warp), up(workers * item.split, tiling.threads)
+
+        pixels, is_split = item.rows * item.columns, item.split > 1
+        sums, vectors = pixels * item.channels, pixels * item.channels / item.lanes
+        result_bytes = self._result_bytes(number)
+        store_lines = vectors * np.maximum(
+            item.lanes * result_bytes / 4, phase.least_store_lines(number == len(self.routine.phases) - 1)
+        )
+        ending = sums * (phase.finishing_cost + 0.5) + 2 * vectors + 4 * pixels + ITEM_INSTRUCTIONS
+        ends = (1 if is_tail else calls) / item.split
+        instructions = calls * (work.instructions + is_split * (sums + ITEM_INSTRUCTIONS)) + ends * ending
+        lines = calls * (work.lines + is_split * 2 * sums) + ends * store_lines
+        busy = warps * self._overlapped(instructions * hw.issue, lines * hw.line, calls * work.products * hw.matrix)
+        serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)
+        waits = calls * work.waits + (1 if is_tail else calls) * bool(phase.image_operands)
+        barriers = calls * (phase.reads_local + is_split)
+        latency = rounds * (serial * hw.instruction_latency + waits * hw.load_latency) + barriers * hw.barrier
+
+        is_even, all_alike = phase.is_even(item, width), phase.channels % width == 0
+        is_possible = (width >= phase.channels) | phase.can_start_at(item, width)
+        is_possible = is_possible & (~(is_split | is_tail) | ((rounds == 1) & is_even & all_alike))
+        if is_tail:
+            is_possible = is_possible & ~is_split & ((tiling.trips == 1) | phase.takes_parts_of(tiling.chunk))
+        local_bytes = is_split * (tiling.threads * (sums + 2 * pixels) * 4 + 64)
+        if number:
+            local_bytes = local_bytes + self._buffer_bytes(number, phase.slack(item, self.sizes[number]))
+            local_bytes = local_bytes - self._buffer_bytes(number, 0)
+        penalty = np.where(is_even & all_alike, 1, UNEVEN_PENALTY)
+        needed = up(up(workers * item.split, rounds), max(hw.warp, phase.together)) * max(hw.warp, phase.together)
+        return Load(busy * penalty, latency * penalty, work.registers, local_bytes, needed, is_possible)
+
+    def _result_bytes(self, number: int) -> int:
+        phases = self.routine.phases
+        if number + 1 < len(phases):
+            return phases[number + 1].operand.size
+        return phases[number].layout.encoding(phases[number].stage.tensors[-1]).size
+
+    def resident(self, registers: Numbers, local_bytes: Numbers, threads: Numbers) -> Numbers:
+        """How many work-groups share a compute unit."""
+        hw = self.hardware
+        registers = np.minimum(registers + SPARE_REGISTERS, hw.registers_per_thread)
+        limits = hw.registers / (registers * threads), hw.local_bytes / (local_bytes + 1024), hw.threads / threads
+        fitting = np.floor(np.minimum(np.minimum(limits[0], limits[1]), np.minimum(limits[2], MOST_GROUPS_ON_A_UNIT)))
+        return np.maximum(1, np.minimum(fitting, up(self.groups, self.gpu.compute_units)))
+
+    def turn(self, load: Load, resident: Numbers, registers: Numbers, threads: Numbers) -> Numbers:
+        """A phase's cycles, for each work-group of those that take turns on a unit."""
+        available = np.minimum(self.hardware.registers_per_thread, self.hardware.registers / threads)
+        spilling = np.maximum(1, (registers + SPARE_REGISTERS) / available) ** 2
+        return spilling * self._overlapped(load.busy, load.latency / resident)
+
+    def kept_sums(self, items: Sequence[Item]) -> Numbers:
+        return items[-1].columns * items[-1].channels if self.routine.has_tail else 0
+
+    def best_items(self) -> list[Item]:
+        """The last phase chooses first, since the others have to make room for a tail's sums."""
+        items: list[Item] = []
+        local_bytes = self.buffer_bytes
+        for number, phase in reversed(list(enumerate(self.routine.phases))):
+            load = self.load(number, phase.options)
+            registers = load.registers + (self.kept_sums(items) if items else 0)
+            resident = self.resident(registers, local_bytes + load.local_bytes, self.tiling.threads)
+            is_possible = load.is_possible & (local_bytes + load.local_bytes <= self.gpu.local_bytes)
+            times = np.where(is_possible, self.turn(load, resident, registers, self.tiling.threads), np.inf)
+            best = np.argmin(times, axis=1, keepdims=True)
+            items.insert(0, Item(*(field[best] for field in phase.options)))
+            local_bytes = local_bytes + np.take_along_axis(np.broadcast_to(load.local_bytes, times.shape), best, 1)
+        return items
+
+    def _fetched_bytes(self, number: int, phase: Phase) -> Numbers:
+        """What a work-group brings into its unit's cache for this phase."""
+        channels = self.width(number) * (self.tiling.trips if phase in self.routine.chunked else 1)
+        pixels, weights = math.prod(self.sizes[number]), phase.heavy.inputs[1].type.size if phase.atom else 0
+        fetched = channels * pixels * len(phase.image_operands) * phase.operand.size
+        if phase.atom:
+            whole = weights * item_size(phase.atom.w)  # small weights stay there from one work-group to the next
+            shared = np.minimum(1, 1 / up(self.groups, self.gpu.compute_units) + whole / self.hardware.local_bytes)
+            fetched = fetched + whole * channels / phase.channels * shared
+        if phase.feed and not phase.reads_local:
+            depth = channels if phase.stage.is_channelwise else phase.feed.type.shape[-1]
+            fetched = fetched + math.prod(phase.fed_size(self.sizes[number])) * depth * phase.operand.size
+        if phase is self.routine.phases[-1]:
+            fetched = fetched + pixels * channels * self._result_bytes(number)
+        return fetched
+
+    def total(self, items: Sequence[Item]) -> tuple[Numbers, Numbers]:
+        """The kernel's cycles, and the threads that a work-group needs."""
+        hw, loads = self.hardware, [self.load(number, item) for number, item in enumerate(items)]
+        kept = [self.kept_sums(items)] * (len(items) - 1) + [0]
+        registers = np.maximum.reduce(np.broadcast_arrays(*(x.registers + n for x, n in zip(loads, kept, strict=True))))
+        threads = np.minimum(np.maximum.reduce([load.threads for load in loads]), self.tiling.threads)
+        local_bytes = self.buffer_bytes + sum(load.local_bytes for load in loads)
+        resident, each_unit = self.resident(registers, local_bytes, threads), up(self.groups, self.gpu.compute_units)
+        last_wave = hw.last_wave * (up(each_unit, resident) * resident - each_unit)
+        turns = sum(self.turn(load, resident, registers, threads) for load in loads) + hw.group_start / resident
+        fetched = sum(self._fetched_bytes(number, phase) for number, phase in enumerate(self.routine.phases))
+        from_memory = max(0, self.traffic - hw.cache_bytes / 2) / (hw.memory_rate * self.gpu.compute_units)
+        cycles = self._overlapped((each_unit + last_wave) * turns, each_unit * fetched / hw.cache_rate, from_memory)
+        is_possible = np.logical_and.reduce([local_bytes <= self.gpu.local_bytes, *(x.is_possible for x in loads)])
+        return np.where(is_possible, cycles + hw.start, np.inf), threads

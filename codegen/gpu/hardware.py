@@ -1,0 +1,80 @@
+"""What the cost model assumes of a GPU. Times are in cycles, and rates are for one compute unit."""
+
+from dataclasses import dataclass
+
+from dynfuse.codegen.gpu.configuration import family
+from dynfuse.ir.machine import Gpu
+
+
+@dataclass(frozen=True)
+class Hardware:
+    warp: int  # threads that run in step
+    group_sizes: tuple[int, ...]
+    threads: int  # that can be resident
+    registers: int
+    registers_per_thread: int
+    local_bytes: int
+    searches_tiles: bool  # or else convolutions' tiles come from the configuration table
+    issue: float  # for a warp's instruction
+    line: float  # for 128 bytes from the first cache or from local memory
+    matrix: float  # for a tensor-core product
+    cache_rate: float  # bytes in a cycle, from the cache that all units share
+    memory_rate: float
+    cache_bytes: int
+    instruction_latency: float  # between one thread's instructions
+    load_latency: float
+    barrier: float
+    start: float  # before a kernel does anything
+    launch: float  # that the host takes for each kernel
+    group_start: float = 500
+    last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
+    overlap: float = 2.0  # the norm that combines times which partly overlap
+
+
+# Fitted to kernels timed on an H100, by `benchmarks/gpu_costs.py`.
+NVIDIA = Hardware(
+    warp=32,
+    group_sizes=(64, 128, 256, 512),
+    threads=2048,
+    registers=65536,
+    registers_per_thread=230,
+    local_bytes=200 << 10,
+    searches_tiles=True,
+    issue=0.28,
+    line=1.1,
+    matrix=1.6,
+    cache_rate=30,
+    memory_rate=11,
+    cache_bytes=24 << 20,
+    instruction_latency=2.5,
+    load_latency=400,
+    barrier=50,
+    start=3500,
+    launch=8500,
+)
+
+# From the published shape of a Mali Valhall core. We have none to time.
+MOBILE = Hardware(
+    warp=16,
+    group_sizes=(64, 128, 256),
+    threads=1024,
+    registers=32768,
+    registers_per_thread=64,
+    local_bytes=32 << 10,
+    searches_tiles=False,
+    issue=0.5,
+    line=2.0,
+    matrix=0,
+    cache_rate=16,
+    memory_rate=3,
+    cache_bytes=1 << 20,
+    instruction_latency=4,
+    load_latency=300,
+    barrier=100,
+    start=8000,
+    launch=16000,
+)
+
+
+def hardware(gpu: Gpu) -> Hardware:
+    return NVIDIA if family(gpu) == "nvidia" else MOBILE

@@ -1,0 +1,197 @@
+"""A GPU kernel's parameters: tensors, weights, and the images that stand in for either."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dynfuse.codegen import storage
+from dynfuse.codegen.builder import LANE
+from dynfuse.codegen.gpu.configuration import TEXEL
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.storage import Encoding, assembled, element
+from dynfuse.codegen.tile import Cell, Tile, Values, first_lane, lane
+from dynfuse.codegen.values import Value, convert, splat, where
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.errors import require
+from dynfuse.ir.index import Index
+from dynfuse.ir.kernel import Kind
+from dynfuse.ir.machine import Gpu
+from dynfuse.ir.program import Image
+from dynfuse.ir.types import FLOATS, Array, ceil_div, is_float, working_dtype
+
+AFTER_TENSORS = 1 << 20  # the weights' place among the parameters, which the images follow
+WEIGHT_IMAGE_WIDTH = 1024  # texels; a power of two makes coordinates cheap
+
+
+class DeviceMemory(Memory):
+    def __init__(self, layout: Layout, written: Iterable[Tensor], gpu: Gpu) -> None:
+        super().__init__(layout, written)
+        self.gpu = gpu
+        self.images: dict[Value, tuple[Value, Image]] = {}  # by the pointer that each stands in for
+        self.filters_in_image = False  # for the body that is being written
+        self.b.declare("parameter", kind=Kind("uint8", space="global"), n=AFTER_TENSORS, label="weights")
+
+    def pointer(self, tensor: Tensor) -> Value:
+        pointer = super().pointer(tensor)
+        pointer.op = pointer.op.replace("argument", "parameter")
+        return pointer
+
+    def data(self, array: Array, label: str, dtype: str = "", key: Hashable = None) -> Value:
+        if not (self.filters_in_image and label == "filters"):
+            return super().data(array, label, dtype, key)
+        texels = ceil_div(array.size, TEXEL) + 4  # a whole vector may be read from the last element
+        width = min(texels, WEIGHT_IMAGE_WIDTH if texels <= WEIGHT_IMAGE_WIDTH**2 else self.gpu.max_image[0])
+        height = ceil_div(texels, width)
+        pointer = super().data(np.pad(array.ravel(), (0, width * height * TEXEL - array.size)), label, dtype, key)
+        self._add_image(pointer, Image(width, height, pointer.dtype, weights_offset=int(pointer.n)), "the weights")
+        return pointer
+
+    def export(self, tensor: Tensor, what: str, written: bool = False) -> None:
+        """From now on, reach the memory behind this tensor through an image."""
+        source = self.layout.source_of(tensor)
+        while not self.layout.is_stored(source):
+            source = self.layout.source_of(source.inputs[0])
+        root, dtype = self.layout.place(source).root, self.layout.encoding(source).dtype
+        require(dtype in FLOATS, f"{what}: an image holds float32 or float16, not {dtype}")
+        require(root.type.size % TEXEL == 0, f"{what}: it lies in {root.type}, whose size is not a multiple of {TEXEL}")
+        is_whole = root.type.size == tensor.type.size and self.layout.stride(tensor, -1) == 1
+        require(is_whole or not written, f"{what}: it is stored into a part of {root.type}, or in another order")
+        pointer, texels = self.pointer(root), root.type.size // TEXEL
+        widths = (root.type.shape[-1] // TEXEL, *range(min(texels, self.gpu.max_image[0]), 0, -1))
+        width = next(width for width in widths if 0 < width <= self.gpu.max_image[0] and texels % width == 0)
+        place = (None, int(pointer.n)) if root.value is not None else (int(pointer.n), 0)
+        self._add_image(pointer, Image(width, texels // width, dtype, *place, written), what)
+
+    def _add_image(self, pointer: Value, image: Image, what: str) -> None:
+        require(image.height <= self.gpu.max_image[1], f"{what}: its {image.height} rows are more than an image holds")
+        if pointer not in self.images:
+            kind, place = Kind("float32", 1, "image", image.written), AFTER_TENSORS + 1 + len(self.images)
+            self.images[pointer] = (
+                self.b.declare("parameter", kind=kind, n=place, label=f"{pointer.label}_image"),
+                image,
+            )
+
+    def _texel(self, pointer: Value, offset: Index) -> tuple[Value, Value, Value]:
+        handle, image = self.images[pointer]
+        return handle, self.b.scalar(offset // TEXEL % image.width), self.b.scalar(offset // TEXEL // image.width)
+
+    def load_run(self, pointer: Value, offset: Index, encoding: Encoding, lanes: int, count: int) -> Value:
+        if pointer not in self.images:
+            return storage.load(pointer, offset, encoding, lanes, count, "w")
+        elements = []
+        for at in (offset + number for number in range(count)):
+            texel = self.b.op("read_image", *self._texel(pointer, at), kind=Kind("float32", TEXEL), variant="float32")
+            within = at % TEXEL
+            chosen = element(texel, within.low)
+            for other in range(within.low + 1, within.high + 1):
+                chosen = where(self.b.scalar(within) == other, element(texel, other), chosen)
+            elements.append(chosen)
+        return assembled(elements, lanes) if lanes > 1 else elements[0]
+
+    def _load_vector(self, pointer: Value, offset: Index, encoding: Encoding, cell: Cell | None) -> Value | None:
+        if pointer not in self.images:
+            return super()._load_vector(pointer, offset, encoding, cell)
+        if cell is None or not offset.mentions(LANE):
+            return self.load_run(pointer, offset, encoding, 1, 1)
+        line = offset.linear_in(LANE)
+        return self.load_run(pointer, line[0], encoding, cell.lanes, cell.count) if line and line[1] == 1 else None
+
+    def store(self, tensor: Tensor, tile: Tile, values: Values) -> None:
+        pointer = self.pointer(tensor)
+        if pointer not in self.images or not self.images[pointer][1].written:
+            return super().store(tensor, tile, values)
+        for cells, row in zip(tile, values, strict=True):
+            for cell, value in zip(cells, row, strict=True):
+                offset = first_lane(self.layout.offset(tensor, cell.position))
+                # An image may round to half either way.
+                exact = storage.rounded_to_half(value) if pointer.dtype == "float16" else value
+                for first in range(0, cell.count, TEXEL):
+                    texel = assembled([element(exact, first + n) for n in range(TEXEL)], TEXEL)
+                    self.b.effect("write_image", *self._texel(pointer, offset + first), texel)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A tensor in global memory as a Source. Its `words` are in the `operand` encoding."""
+
+    memory: DeviceMemory
+    tensor: Tensor
+    padding: float
+    operand: Encoding
+
+    def _direct(self, cell: Cell, step: int, size: int) -> tuple[Value, Index, Encoding, Value | None] | None:
+        """(pointer, offset, encoding, whether it is inside), if the cell is `size` aligned neighbours in a buffer."""
+        memory, layout = self.memory, self.memory.layout
+        source, position = layout.behind(self.tensor, cell.position)
+        if not layout.is_stored(source) or memory.pointer(source) in memory.images or size & (size - 1):
+            return None
+        line = layout.offset(source, position).linear_in(LANE)
+        if not line or (line[1] != step and cell.count > 1) or not line[0].is_multiple_of(size):
+            return None
+        pixel = zip(cell.position[:-1], self.tensor.type.shape, strict=False)
+        inside = memory.b.all_hold(*(margin for at, length in pixel for margin in (at, length - 1 - at)))
+        return memory.pointer(source), line[0], layout.encoding(source), inside
+
+    def _load_where(self, pointer: Value, offset: Index, inside: Value, fill: int, kind: Kind, variant: str) -> Value:
+        b = self.memory.b
+        return b.op(
+            "load_where", b.address(pointer, offset), inside, b.literal(fill, "int32"), kind=kind, variant=variant
+        )
+
+    def load(self, cell: Cell) -> Value:
+        memory = self.memory
+        if cell.count == cell.lanes and (direct := self._direct(cell, 1, cell.lanes)):
+            pointer, offset, encoding, inside = direct
+            if inside is not None and memory.b.has("load_where", Kind(encoding.dtype, cell.lanes)):
+                kind = Kind(working_dtype(encoding.dtype), cell.lanes)
+                value = self._load_where(pointer, offset, inside, encoding.word(self.padding), kind, encoding.dtype)
+                return value - encoding.offset if encoding.offset else value
+        *pixel, channel = cell.position
+        position = (*pixel, channel.within(0, self.tensor.type.shape[-1] - 1))
+        value = memory.padded(
+            self.tensor, position, self.padding, lambda at: memory.load(self.tensor, cell.at(*at)), None
+        )
+        assert value is not None
+        return value
+
+    def words(self, cell: Cell) -> Value:
+        k, channels = 4 // self.operand.size, self.tensor.type.shape[-1]
+        count = min(cell.count * k, channels)
+        if count == cell.lanes * k and (direct := self._direct(cell, k, count)):
+            pointer, offset, encoding, inside = direct
+            if encoding == self.operand or not is_float(self.tensor.dtype):
+                if inside is None:
+                    words = storage.load_words(pointer, offset, cell.lanes, cell.lanes)
+                else:
+                    kind = Kind("int32", cell.lanes)
+                    words = self._load_where(pointer, offset, inside, encoding.word(self.padding), kind, "word")
+                return words if encoding == self.operand else words ^ Encoding("uint8").word(128)
+        *pixel, channel = cell.position
+        run = self.load(Cell((*pixel, first_lane(channel) + lane(count)), cell.lanes * k, count))
+        return narrowed(zero_filled(run, count, cell.lanes * k), self.operand)
+
+
+def zero_filled(value: Value, count: int, lanes: int) -> Value:
+    if count == lanes:
+        return splat(value, lanes)
+    return assembled([element(value, n) for n in range(count)], lanes)
+
+
+def narrowed(value: Value, encoding: Encoding) -> Value:
+    """A vector as the words that memory would hold. Clipping is cheaper after the rounding, which it commutes with."""
+    b, k = value.builder, 4 // encoding.size
+    if not b.has("narrow", value, encoding.dtype):
+        places = [[element(value, n) for n in range(first, value.lanes, k)] for first in range(k)]
+        return storage.interleaved([assembled(own, len(own)) if len(own) > 1 else own[0] for own in places], encoding)
+    high = value.inputs[1].number if value.op == "minimum" else None
+    value = value if high is None else value.inputs[0]
+    is_positive = value.op == "maximum" and value.inputs[1].number == 0
+    op, value = ("narrow_positive", value.inputs[0]) if is_positive else ("narrow", value)
+    words = b.op(op, convert(value, "float32"), kind=Kind("int32", value.lanes // k), variant=encoding.dtype)
+    if high is None:
+        return words
+    return b.op(
+        "lower_pairs", words, splat(b.literal(encoding.word(high), "int32"), words.lanes), variant=encoding.dtype
+    )

@@ -1,0 +1,315 @@
+"""A phase: one stage's work in a work-group, dealt out to its threads as items."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dynfuse.codegen.bodies.maps import Sinks, finish_tile
+from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.gpu.frame import Area, Frame
+from dynfuse.codegen.gpu.memory import DeviceMemory
+from dynfuse.codegen.gpu.team import Team, tile_at
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.layout import Layout
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.steering import Wishes
+from dynfuse.codegen.storage import Encoding, operand_encoding
+from dynfuse.codegen.tile import Cell, Sink, Source, Tile, Values, vectors
+from dynfuse.ir.dag import Tensor
+from dynfuse.ir.index import Index, Position, clamp, minimum, unravel
+from dynfuse.ir.kernel import Kind, Node
+from dynfuse.ir.types import Shape, ceil_div, is_float, working_dtype
+from dynfuse.ir.units import Stage
+
+Numbers = Any  # a number, or an array with one for each plan that is being weighed
+Chunk = tuple[Index, int]  # the first channel, and how many
+
+# Instructions, where an operation is not one. Clipping counts little, since it is done on pairs.
+_OPERATION_COSTS = {"exp": 5, "divide": 5, "sqrt": 8, "pow": 40, "high_product": 4, "lookup": 3, "offset": 0}
+
+
+class Item(NamedTuple):
+    """What a thread computes at once: pixels, and channels in vectors of `lanes`. `split` threads share its sums."""
+
+    rows: Numbers
+    columns: Numbers
+    channels: Numbers
+    lanes: Numbers
+    split: Numbers = 1
+
+
+class Work(NamedTuple):
+    """What a warp does for one item each, up to the sums."""
+
+    instructions: Numbers
+    lines: Numbers  # of 128 bytes, that it loads
+    waits: Numbers  # for global memory, one after another
+    registers: Numbers
+    products: Numbers = 0  # on tensor cores
+
+
+class Spot(NamedTuple):
+    """A pixel of an item. It exists if no margin is negative, and `near` is one that always does."""
+
+    pixel: Position
+    near: Position
+    margins: tuple[Index, ...]
+
+
+class Vector(NamedTuple):
+    channel: Index
+    count: int  # type: ignore[assignment]
+    margins: tuple[Index, ...] = ()
+
+
+class Job(NamedTuple):
+    """An item with its place. `share` says which part of a split sum this thread takes."""
+
+    spots: Sequence[Spot]
+    vectors: Sequence[Vector]
+    lanes: int
+    share: Index = Index()
+
+    def tile(self, near: bool) -> Tile:
+        pixels = (spot.near if near else spot.pixel for spot in self.spots)
+        return [[Cell((*pixel, x.channel), self.lanes, x.count) for x in self.vectors] for pixel in pixels]
+
+
+@dataclass
+class Site:
+    """Where a phase is being written. `span` is how many input channels it takes at a time."""
+
+    memory: DeviceMemory
+    team: Team
+    area: Area
+    item: Item
+    source: Source | None
+    sinks: Sinks
+    span: int
+
+
+@dataclass(eq=False)
+class Phase(ABC):
+    stage: Stage
+    frame: Frame
+    layout: Layout
+    feed: Tensor | None
+    reads_local: bool
+    wishes: Wishes = field(default_factory=Wishes)
+    atom: Atom | None = None
+
+    together = 1  # threads that work on one item
+    plane_bytes = 64  # of a pixel in the local buffer that it reads best, or more if its loads are wider
+    unrolled_rounds = 1
+
+    @property
+    def heavy(self) -> Tensor:
+        assert self.stage.heavy
+        return self.stage.heavy
+
+    @property
+    def channels(self) -> int:
+        return self.stage.shape[-1]
+
+    @property
+    def groups(self) -> int:
+        return getattr(self.stage.heavy and self.heavy.component, "groups", 1)
+
+    @property
+    def extent(self) -> Shape:
+        return self.frame.extent(self.stage.shape)
+
+    @cached_property
+    def operand(self) -> Encoding:
+        """How it wants its feed kept."""
+        dtype = (self.feed or self.stage.tensors[0].inputs[0]).dtype
+        if self.atom and self.atom.k > 1:
+            return operand_encoding(self.atom, dtype)
+        return Encoding(self.layout.float_storage if dtype == "float32" else dtype)
+
+    @cached_property
+    def image_operands(self) -> list[Tensor]:
+        """What its maps read anew for each pixel."""
+        return [x for x in self.stage.operands if x.type.shape == self.stage.shape]
+
+    @property
+    def least_channels(self) -> int:
+        """That it reads of a pixel, even if there are fewer."""
+        return 1
+
+    def least_store_lines(self, is_global: bool) -> int:
+        return 1
+
+    def takes_parts_of(self, span: Numbers) -> Numbers:
+        """Whether it can add up its feed's channels this many at a time."""
+        return False
+
+    @cached_property
+    def finishing_cost(self) -> float:
+        """Instructions for each result, in its maps."""
+        trial, shape = Memory(self.layout, ()), self.stage.shape
+        cell = Cell(tuple(Index() for _ in shape), 1, 1)
+        given = trial.b.name("result", Kind(working_dtype(self.stage.tensors[0].dtype)))
+        finish_tile(trial, self.stage, [[cell]], [[given]], [])
+        return sum(_OPERATION_COSTS.get(x.op, 1) for x in trial.b.body if isinstance(x, Node))
+
+    @cached_property
+    def options(self) -> Item:
+        """Every item that it could use, as arrays."""
+        return Item(*np.array(self.items(), np.float32).T)
+
+    @abstractmethod
+    def items(self) -> list[Item]: ...
+
+    @abstractmethod
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        """For `width` of its channels, from `span` of its feed's."""
+
+    def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
+        """Along each axis that items are numbered on. The channels come last."""
+        return ceil_div(math.prod(size), item.columns), self._channel_tiles(item, width)
+
+    def _channel_tiles(self, item: Item, width: Numbers) -> Numbers:
+        if self.groups == 1:
+            return ceil_div(width, item.channels)
+        outputs = self.channels // self.groups
+        return width // outputs * ceil_div(outputs, item.channels)
+
+    def is_even(self, item: Item, width: Numbers) -> Numbers:
+        """Whether all items run the same code."""
+        return (width if self.groups == 1 else self.channels // self.groups) % item.channels == 0
+
+    def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
+        return (chunk % item.channels == 0) | (self.groups > 1)
+
+    def grain(self, item: Item, span: int) -> int:
+        """How many of its feed's channels it loads at once."""
+        return int(item.lanes)
+
+    def fed_size(self, size: Sequence[Numbers]) -> Sequence[Numbers]:
+        """Of the feed's area, for one of this size."""
+        if not (self.frame.has_windows and self.stage.slides):
+            return size
+        return size[0], *(slide.span(own) for slide, own in zip(self.stage.slides, size[1:], strict=True))
+
+    def fed_origin(self, origin: Position) -> Position:
+        if not (self.frame.has_windows and self.stage.slides):
+            return origin
+        return origin[0], *(slide.source(own) for slide, own in zip(self.stage.slides, origin[1:], strict=True))
+
+    def slack(self, item: Item, size: Sequence[Numbers]) -> Numbers:
+        """How many pixels it may read past the end of the feed's area."""
+        return 0
+
+    def describe(self, item: Item) -> str:
+        pixels = f"{item.rows}x{item.columns}" if item.rows > 1 else item.columns
+        split = f", each sum split among {item.split}" if item.split > 1 else ""
+        return f"{pixels} pixels x {item.channels} channels{split}" + (
+            f", {self.atom.instruction}" if self.atom else ""
+        )
+
+    # Writing
+
+    def emit(self, site: Site, chunk: Chunk) -> None:
+        if site.item.split > 1:
+            job, busy = self.resident_job(site, chunk)
+            sums = self.start(site, job)
+            for _ in site.team.b.provided(busy):
+                self.accumulate(site, job, sums, None)
+            each = self._count(site, chunk) * self.together
+            totals = [total for row in sums for total in row]
+            site.team.gathered(
+                self.combination, totals, site.team.thread, each, site.item.split, each - 1 - site.team.thread
+            )
+            for _ in site.team.b.provided(each - 1 - site.team.thread):
+                self.finish(site, job, sums)
+            return
+        for number in site.team.share(self._count(site, chunk), self.together, self.unrolled_rounds):
+            for job in self._jobs(site, chunk, number):
+                self.accumulate(site, job, sums := self.start(site, job), None)
+                self.finish(site, job, sums)
+
+    def _count(self, site: Site, chunk: Chunk) -> int:
+        return int(math.prod(self.item_counts(site.item, site.area.size, chunk[1])))
+
+    def resident_job(self, site: Site, chunk: Chunk) -> tuple[Job, Index]:
+        """This thread's only job, whose sums outlive a barrier, and a margin that is negative if it has none."""
+        count, worker = self._count(site, chunk), site.team.thread // self.together
+        (job,) = self._jobs(site, chunk, worker % count)
+        share = site.team.b.let("share", minimum(worker // count, site.item.split - 1))
+        return job._replace(share=share), count * site.item.split - 1 - worker
+
+    def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
+        """One, or two under conditions if the channels end in a partial item."""
+        b, item = site.team.b, site.item
+        counts = self.item_counts(item, site.area.size, chunk[1])
+        *place, tile = (b.let("item", at) for at in self._places(number, counts))
+        spots = self._spots(site, place, counts)
+        run = chunk[1] if self.groups == 1 else self.channels // self.groups
+        group, tile = unravel(tile, (chunk[1] // run, ceil_div(run, item.channels)))
+        for start, count in tile_at(b, tile, run, item.channels):
+            first = chunk[0] + b.let("group", group) * run + start
+            yield Job(spots, [Vector(*x) for x in vectors(first, count, item.lanes)], item.lanes)
+
+    def _places(self, number: Index, counts: Sequence[int]) -> Position:
+        return unravel(number, counts)
+
+    def _spots(self, site: Site, place: Sequence[Index], counts: Sequence[int]) -> list[Spot]:
+        """Neighbouring threads take neighbouring pixels."""
+        return [self._numbered_spot(site.area, place[0] + n * counts[0]) for n in range(site.item.columns)]
+
+    def _numbered_spot(self, area: Area, number: Index) -> Spot:
+        last = area.pixels - 1
+        return self._spot(area, unravel(minimum(number, last), area.size), last - number)
+
+    def _spot(self, area: Area, within: Position, *margins: Index) -> Spot:
+        spot = [(first + at, size) for first, at, size in zip(area.origin, within, self.extent, strict=True)]
+        pixel, near = tuple(at for at, _ in spot), tuple(clamp(at, 0, size - 1) for at, size in spot)
+        margins += tuple(margin for at, size in spot for margin in (at, size - 1 - at))
+        return Spot(self.frame.pixel(self.stage.shape, pixel), self.frame.pixel(self.stage.shape, near), margins)
+
+    combination = "sum"  # of a split item's parts
+
+    def start(self, site: Site, job: Job) -> Sums:
+        return []
+
+    def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:  # noqa: B027
+        """Over all of the feed's channels, or this `part`."""
+
+    @abstractmethod
+    def results(self, site: Site, job: Job, sums: Sums) -> Values | None: ...
+
+    def finish(self, site: Site, job: Job, sums: Sums) -> None:
+        """Maps read their operands at pixels that exist, so that only the stores need conditions."""
+        sinks: Sinks = [(tensor, Guarded(site.team, sink, job)) for tensor, sink in site.sinks]
+        finish_tile(site.memory, self.stage, job.tile(near=True), self.results(site, job, sums), sinks)
+
+    def _lane_options(self, channels: int) -> list[int]:
+        """Widths of at most 16 bytes, that leave no partial vector unless there is only one."""
+        if any(x.dtype == "int64" for tensor in self.stage.tensors for x in (tensor, *tensor.inputs)):
+            return [1]
+        widest = 8 if is_float(self.stage.tensors[0].dtype) or self.atom else 16
+        even = [lanes for lanes in (1, 2, 4, 8, 16) if channels % lanes == 0 and lanes <= widest]
+        return [*even[-3:], *(lanes for lanes in (4, 8) if lanes // 2 < channels < lanes)]
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """Passes on the cells of a job that exist."""
+
+    team: Team
+    sink: Sink
+    job: Job
+
+    def store(self, tile: Tile, values: Values) -> None:
+        b = self.team.b
+        for spot, cells, row in zip(self.job.spots, self.job.tile(near=False), values, strict=True):
+            for _ in b.provided(*spot.margins):
+                for vector, cell, value in zip(self.job.vectors, cells, row, strict=True):
+                    for _ in b.provided(*vector.margins):
+                        self.sink.store([[cell]], [[value]])

@@ -1,0 +1,188 @@
+"""Phases that keep channels apart: maps, depthwise convolutions, pools and resizing."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen.bodies import stencils
+from dynfuse.codegen.bodies.depthwise import DepthwiseBody
+from dynfuse.codegen.bodies.reductions import combine
+from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Work
+from dynfuse.codegen.tile import Values
+from dynfuse.codegen.values import splat, where
+from dynfuse.ir.components.stencils import Pool
+from dynfuse.ir.index import Index, Position, minimum, unravel
+from dynfuse.ir.settings import VECTOR_SIZES
+from dynfuse.ir.types import ceil_div, working_dtype
+from dynfuse.ir.window import Slide
+
+MOST_UNROLLED = 49  # taps
+MOST_SUMS = 64  # of a thread
+
+
+def lanes_of(channels: int) -> int:
+    return channels if channels in VECTOR_SIZES else math.gcd(channels, 4)
+
+
+class MapPhase(Phase):
+    """Maps at the head of a unit, or just a copy."""
+
+    unrolled_rounds = 2
+
+    @cached_property
+    def _is_planar(self) -> bool:
+        return any(self.layout.stride(x, -1) not in (1, None) for x in self.image_operands)
+
+    def items(self) -> list[Item]:
+        return [Item(1, m, lanes, lanes) for m in (1, 2, 4) for lanes in self._lane_options(self.channels)[-1:]]
+
+    def _places(self, number: Index, counts: Sequence[int]) -> Position:
+        return unravel(number, counts[::-1])[::-1] if self._is_planar else unravel(number, counts)
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        values, operands = item.columns * item.channels, len(self.stage.operands)
+        loads = values if self._is_planar else item.columns
+        return Work(2 * loads + 8 * item.columns, values * operands * self.operand.size / 4, 1, values * operands)
+
+    def results(self, site: Site, job: Job, sums: Sums) -> None:
+        return None
+
+
+class StencilPhase(Phase):
+    """Its items are rectangles."""
+
+    @property
+    def _slides(self) -> tuple[Slide, Slide]:
+        assert self.stage.slides
+        return self.stage.slides
+
+    def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
+        return size[0], ceil_div(size[1], item.rows), ceil_div(size[2], item.columns), ceil_div(width, item.channels)
+
+    def _spots(self, site: Site, place: Sequence[Index], counts: Sequence[int]) -> list[Spot]:
+        (image, down, across), (_, height, width), item = place, site.area.size, site.item
+        places = ((down * item.rows + y, across * item.columns + x) for y, x in np.ndindex(item.rows, item.columns))
+        return [self._spot(site.area, (image, y, x), height - 1 - y, width - 1 - x) for y, x in places]
+
+    def slack(self, item: Item, size: Sequence[Numbers]) -> Numbers:
+        rows, columns = self._slides
+        return -size[1] % item.rows * rows.stride * columns.span(size[2]) + -size[2] % item.columns * columns.stride
+
+    def _loading(self, item: Item, pixels: Numbers, width: Numbers, stride: int = 1) -> Work:
+        """A narrow buffer has two pixels across the banks, so items that are an even number apart collide."""
+        words = item.channels * self.operand.size / 4
+        collides = self.reads_local & (width * self.operand.size < 128) & (item.columns * stride % 2 == 0)
+        each = np.ceil(words / 4) + item.channels * (self.operand.size < 4) + 2 * (not self.reads_local)
+        waits = 1 + (not self.reads_local) * pixels * words / 48
+        return Work(pixels * each, pixels * np.maximum(words, 1) * (1 + collides), waits, 3 * item.channels)
+
+
+class _Unrolled(DepthwiseBody):
+    @property
+    def is_unrolled(self) -> bool:
+        """So that an item's rows share their loads."""
+        return self.rows.size * self.columns.size <= MOST_UNROLLED
+
+
+class DepthwisePhase(StencilPhase):
+    def items(self) -> list[Item]:
+        (rows, columns), wished = self._slides, self.wishes
+        widths = [wished.channels] if wished.channels else self._lane_options(self.channels)
+        if wished.pixels:
+            return [Item(1, wished.pixels, n, lanes_of(n)) for n in widths]
+        most = min(MOST_SUMS, 2000 // (rows.size * columns.size))
+        shapes = [(y, x) for y in (1, 2, 4) for x in (1, 2, 3, 4, 5, 7) if y <= rows.output and x <= columns.output]
+        return [Item(y, x, n, lanes_of(n)) for y, x in shapes for n in widths if y * x * n <= most or y * x == 1]
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        (rows, columns), n = self._slides, item.channels
+        down, across = (np.minimum(s.span(m), m * s.size) for s, m in ((rows, item.rows), (columns, item.columns)))
+        taps, sums = rows.size * columns.size, item.rows * item.columns * n
+        loading = self._loading(item, down * across, width, columns.stride)
+        weight_loads = taps * np.ceil(n / 4)
+        return Work(
+            loading.instructions + sums * taps * (2 if self.atom and self.atom.sums == "int32" else 1) + weight_loads,
+            loading.lines + taps * np.maximum(1, n * np.minimum(width / n, 32) / 32),
+            loading.waits,
+            sums + np.minimum(item.rows, rows.size) * columns.size * n + across * n / 2,
+        )
+
+    def _body(self, site: Site) -> DepthwiseBody:
+        assert self.atom
+        site.memory.filters_in_image = dict(self.wishes.images).get("weights", False)
+        return _Unrolled(site.memory, self.heavy, self.atom)
+
+    def start(self, site: Site, job: Job) -> Sums:
+        return self._body(site).start(job.tile(near=True))
+
+    def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
+        body, tile, columns = self._body(site), job.tile(near=False), site.item.columns
+        for first in range(0, len(tile), columns):
+            body.accumulate(tile[first : first + columns], sums[first : first + columns], site.source)
+
+    def results(self, site: Site, job: Job, sums: Sums) -> Values:
+        return self._body(site).finish(job.tile(near=True), sums)
+
+
+class PoolPhase(StencilPhase):
+    """A large window may be split: each thread then takes every `split`th tap."""
+
+    @property
+    def _taps(self) -> int:
+        return self._slides[0].size * self._slides[1].size
+
+    @property
+    def combination(self) -> str:  # type: ignore[override]
+        assert isinstance(self.heavy.component, Pool)
+        return "maximum" if self.heavy.component.function == "max" else "sum"
+
+    def items(self) -> list[Item]:
+        splits = [split for split in (1, 2, 4, 7, 8, 16, 32, 64, 128) if split == 1 or 4 * split <= self._taps]
+        return [Item(1, 1, n, n, split) for n in self._lane_options(self.channels) for split in splits]
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        taps = np.ceil(self._taps / item.split)
+        loading = self._loading(item, taps, width)
+        waits = 0 if self.reads_local else np.ceil(taps / 8)
+        return loading._replace(instructions=loading.instructions + taps * (item.channels + 2), waits=waits)
+
+    def start(self, site: Site, job: Job) -> Sums:
+        if site.item.split == 1:
+            return []
+        b, dtype = site.team.b, self.heavy.inputs[0].dtype
+        empty = b.literal(stencils.lowest(dtype) if self.combination == "maximum" else 0, working_dtype(dtype))
+        return [[b.variable(splat(empty, job.lanes), "pooled")]]
+
+    def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
+        if not sums:
+            return
+        b, (rows, columns), ((cell,),), ((total,),) = site.team.b, self._slides, job.tile(near=True), sums
+        n, y, x, channel = cell.position
+        for turn in b.loop("turn", 0, ceil_div(self._taps, site.item.split), unroll=8):
+            tap = turn * site.item.split + job.share
+            down, across = unravel(minimum(tap, self._taps - 1), (rows.size, columns.size))
+            value = site.source.load(cell.at(n, rows.source(y, down), columns.source(x, across), channel))
+            is_real = b.all_hold(self._taps - 1 - tap)
+            value = value if is_real is None else where(is_real, value, total.inputs[0])
+            b.assign(total, combine(self.combination, total, value))
+
+    def results(self, site: Site, job: Job, sums: Sums) -> Values:
+        tile = job.tile(near=True)
+        if sums:
+            return [[stencils.pooled(site.memory, self.heavy, tile[0][0], sums[0][0])]]
+        return stencils.pool(site.memory, self.heavy, tile, site.source)
+
+
+class ResizePhase(StencilPhase):
+    def items(self) -> list[Item]:
+        return [Item(1, 1, n, n) for n in self._lane_options(self.channels)]
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        loading = self._loading(item, 4, width)
+        return loading._replace(instructions=loading.instructions + 11 * item.channels + 20, waits=2)
+
+    def results(self, site: Site, job: Job, sums: Sums) -> Values:
+        return stencils.resize(site.memory, self.heavy, job.tile(near=True), site.source)

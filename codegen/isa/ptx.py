@@ -1,0 +1,101 @@
+"""NVIDIA's instructions, as inline PTX: its OpenCL has no half type, dot product or matrix multiply of its own."""
+
+from dataclasses import replace
+
+from dynfuse.codegen.isa.table import EACH_LANE, Atom, Row, rows
+
+# `op(x, w, sums)`: a warp's product of 16 pixels and 8 channels. A thread gives 4 words of x and 2 of w.
+MATRIX_ATOMS = {
+    "float16": Atom("mma_f16", "mma.sync f16", "float16", "float16", k=2),
+    "bfloat16": Atom("mma_bf16", "mma.sync bf16", "bfloat16", "bfloat16", k=2),
+    "int8": Atom("mma_s8", "mma.sync s8", "int8", "int8", k=4),
+}
+_MATRIX_FORMS = {
+    "mma_f16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "mma_bf16": "m16n8k16.row.col.f32.bf16.bf16.f32",
+    "mma_s8": "m16n8k32.row.col.s32.s8.s8.s32",
+}
+_PAIRS = {"float16": "f16x2", "bfloat16": "bf16x2"}
+_CONSTRAINTS = {"float": "f", "int": "r"}
+
+
+def _asm(result: str, instruction: str, *operands: tuple[str, str]) -> str:
+    """Operands are (C type, text)."""
+    places = ", ".join(f"%{n}" for n in range(len(operands) + 1))
+    inputs = ", ".join(f'"{_CONSTRAINTS[kind]}"({text})' for kind, text in operands)
+    return f'{result} r; __asm__("{instruction} {places};" : "={_CONSTRAINTS[result]}"(r) : {inputs}); r'
+
+
+def _scalar(kind: str, instruction: str, count: int) -> str:
+    return _asm(kind, instruction, *((kind, f"{{{name}}}") for name in "abc"[:count]))
+
+
+def _matrix(op: str) -> str:
+    sums = "int" if op == "mma_s8" else "float"
+    outputs = ", ".join(f'"+{_CONSTRAINTS[sums]}"(c{n})' for n in range(4))
+    inputs = ", ".join(f'"r"({{{name}}}.s{n})' for name, count in (("a", 4), ("b", 2)) for n in range(count))
+    registers = "{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}}"
+    # volatile, so that it is never moved into a branch that only some of the warp takes
+    return (
+        f"{sums} c0 = {{c}}.s0, c1 = {{c}}.s1, c2 = {{c}}.s2, c3 = {{c}}.s3; "
+        f'__asm__ volatile("mma.sync.aligned.{_MATRIX_FORMS[op]} {registers};" : {outputs} : {inputs}); '
+        "({T})(c0, c1, c2, c3)"
+    )
+
+
+def _sixteen_bits(lanes: int, dtype: str, can_narrow: bool) -> dict[str, str]:
+    """Whole words are moved, where the driver's vload_half and vstore_half would move each element alone."""
+    count = lanes // 2
+    words, parts = f"int{count if count > 1 else ''}", [f"w.s{n:x}" for n in range(count)] if count > 1 else ["w"]
+    if dtype == "float16":
+        convert = '"{{.reg .f16 l,h;mov.b32 {{l,h}},%2;cvt.f32.f16 %0,l;cvt.f32.f16 %1,h;}}"'
+        steps = [
+            f'float l{n}, h{n}; __asm__({convert} : "=f"(l{n}), "=f"(h{n}) : "r"({w})); ' for n, w in enumerate(parts)
+        ]
+    else:
+        steps = [f"float l{n} = as_float({w} << 16), h{n} = as_float({w} & -65536); " for n, w in enumerate(parts)]
+    widened = "".join(steps) + f"({{T}})({', '.join(f'l{n}, h{n}' for n in range(count))})"
+    whole = f"*({{S}} const {words} *){{a}}"
+    texts = {
+        f"load_aligned:{dtype}": f"const {words} w = {whole}; {widened}",
+        f"load_where:{dtype}": f"const {words} w = {{b}} ? {whole} : ({words})({{c}}); {widened}",
+    }
+
+    def narrowed(value: str, modifier: str) -> str:
+        pairs = (
+            f'int w{n}; __asm__("cvt.rn{modifier}.{_PAIRS[dtype]}.f32 %0, %1, %2;" : "=r"(w{n}) '
+            f': "f"({value}.s{2 * n + 1:x}), "f"({value}.s{2 * n:x})); '
+            for n in range(count)
+        )
+        return "".join(pairs) + f"const {words} w = ({words})({', '.join(f'w{n}' for n in range(count))}); "
+
+    if can_narrow:
+        texts[f"store_aligned:{dtype}"] = narrowed("{b}", "") + f"*({{S}} {words} *){{a}} = w"
+        texts[f"narrow:{dtype}"] = narrowed("{a}", "") + "w"
+        texts[f"narrow_positive:{dtype}"] = narrowed("{a}", ".relu") + "w"
+    return texts
+
+
+def _on_any_lanes(scalars: dict[str, str], lanes: int, tag: str = "") -> dict[str, Row]:
+    return {key: replace(row if lanes == 1 else EACH_LANE, tag=tag) for key, row in rows(scalars).items()}
+
+
+def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
+    if not capability:
+        return {}
+    scalars, vectors, is_ampere = {"dot_bytes": _scalar("int", "dp4a.s32.s32", 3)}, {}, "sm_80" in capability
+    if is_ampere:
+        scalars |= {f"{op}imum:float32": _scalar("float", f"{op}.NaN.f32", 2) for op in ("max", "min")}
+        scalars |= {f"lower_pairs:{dtype}": _scalar("int", f"min.NaN.{pair}", 2) for dtype, pair in _PAIRS.items()}
+        vectors |= {op: _matrix(op) for op in _MATRIX_FORMS}
+    for dtype in _PAIRS if lanes % 2 == 0 else ():
+        vectors |= _sixteen_bits(lanes, dtype, is_ampere)
+    return _on_any_lanes(scalars, lanes) | rows(vectors)
+
+
+def approximations(lanes: int) -> dict[str, Row]:
+    scalars = {
+        "exp": _asm("float", "ex2.approx.ftz.f32", ("float", "{a} * M_LOG2E_F")),
+        "divide:float32": _asm("float", "rcp.approx.ftz.f32", ("float", "{b}")) + " * {a}",
+    }
+    return _on_any_lanes(scalars, lanes, "fast")
