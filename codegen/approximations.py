@@ -13,7 +13,9 @@ _ERFC = (  # erfc(x) * exp(x**2) / t with t = 1 / (1 + x / 2), for 0 <= x <= 10.
     *(0.282087574, 0.282348939, 0.243345033, 0.20152379, -0.0233705731),
     *(0.272607628, -0.481799203, 0.281673759, -0.058416981),
 )
-_ERF = tuple(2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(8))
+_ERF = (1.12837916, -0.376126038, 0.112831428, -0.0268221087, 0.00508744003, -0.000654959745)  # erf(x) / x, in x**2
+# log(erfc(x)) / x, for 0.8 <= x <= 4
+_LOG_ERFC = (-1.12853202, -0.635658183, -0.105341511, 0.022941281, -0.00323102131, 0.000215940433)
 _LN2_HIGH = 0.693359375  # short, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _WHOLE = 1.5 * 2**23  # adding this rounds to an integer, which the sum's low bits then hold
@@ -40,9 +42,12 @@ def _times_power_of_two(x: Value, shifted: Value) -> Value:
     return x * as_float((n >> 1) + 127 << 23) * as_float(n - (n >> 1) + 127 << 23)
 
 
-def exp(x: Value) -> Value:
-    shifted, r = _reduced(clip(x, -104.0, 89.0))
+def _exp_of(shifted: Value, r: Value) -> Value:
     return _times_power_of_two(_polynomial(r, (1.0, 1.0, *_EXPM1)), shifted)
+
+
+def exp(x: Value) -> Value:
+    return _exp_of(*_reduced(clip(x, -104.0, 89.0)))
 
 
 def expm1(x: Value) -> Value:
@@ -51,14 +56,38 @@ def expm1(x: Value) -> Value:
     return where(shifted == _WHOLE, small, _times_power_of_two(small + 1.0, shifted) - 1.0)
 
 
-def log(x: Value) -> Value:
-    """x = m * 2**e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+def _split_log(x: Value) -> tuple[Value, Value]:
+    """(e, log(m)) for x = m * 2**e with m near 1, where log(m) = 2 atanh((m - 1) / (m + 1))."""
     exponent = as_bits(x) - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
     m, e = as_float(as_bits(x) - (exponent << 23)), convert(exponent, "float32")
     s = (m - 1.0) / (m + 1.0)
-    series = s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(5)])
+    return e, s * _polynomial(s * s, [2 / (2 * n + 1) for n in range(5)])
+
+
+def log(x: Value) -> Value:
+    e, series = _split_log(x)
     finite = multiply_add(e, _LN2_HIGH, multiply_add(e, _LN2_LOW, series))
     return where(x > 0.0, where(x == math.inf, x, finite), where(x == 0.0, -math.inf, math.nan))
+
+
+def power(x: Value, y: Value) -> Value:
+    """2 ** (y * e + y * log2(m)), with the first product taken in two exact parts. Special values are as in C."""
+    size, bounded = abs(x), clip(y, -(2.0**32), 2.0**32)
+    e, series = _split_log(size)
+    coarse = as_float(as_bits(bounded) & -256)
+    whole, rest = coarse * e, multiply_add(bounded - coarse, e, bounded * series * (1 / math.log(2)))
+    shifted = clip(whole + rest, -152.0, 130.0) + _WHOLE
+    result = _exp_of(shifted, clip(whole - (shifted - _WHOLE) + rest, -1.0, 1.0) * math.log(2))
+    is_extreme = (size == 0.0) | (size == math.inf)
+    result = where(is_extreme, where((size == 0.0) ^ (y < 0.0), 0.0, math.inf), result)
+    is_whole, half = _floor(y) == y, y * 0.5
+    result = where(is_whole & (_floor(half) != half), _with_sign_of(result, x), result)
+    result = where((x != x) | (y != y) | (x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return where((x == 1.0) | (y == 0.0), 1.0, result)
+
+
+def _floor(x: Value) -> Value:
+    return x.builder.op("floor", x)
 
 
 def log1p(x: Value) -> Value:
@@ -87,4 +116,6 @@ def erfc(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    return where(abs(x) < 0.7, x * _polynomial(x * x, _ERF), _with_sign_of(1.0 - _positive_erfc(abs(x)), x))
+    size = clip(abs(x), None, 4.0)
+    tail = _exp_of(*_reduced(size * _polynomial(size, _LOG_ERFC)))
+    return where(size < 0.8, x * _polynomial(x * x, _ERF), _with_sign_of(1.0 - tail, x))

@@ -21,7 +21,7 @@ class Builder:
         self.declarations: list[Statement] = []
         self.body: list[Statement] = []
         self.ops_used: set[str] = set()
-        self.slow_accesses = 0  # loads and stores that go lane by lane
+        self.slow_accesses = 0.0  # loads and stores that go lane by lane; one that shuffles counts in part
         self._block = self.body
         self._known: list[dict[Hashable, Value]] = [{}]
         self._loaded: dict[Hashable, Value] = {}  # from memory that this kernel writes

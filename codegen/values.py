@@ -151,7 +151,10 @@ def arithmetic(op: str, left: Any, right: Any) -> Value:
 def power(x: Value, exponent: Any) -> Value:
     if isinstance(exponent, int) and 1 <= exponent <= 4:
         return x if exponent == 1 else arithmetic("mul", power(x, exponent - 1), x)
-    return x.builder.op("pow", *alike(x, exponent, least="float32"))
+    from dynfuse.codegen import approximations  # which are written in this module's terms
+
+    x, y = alike(x, exponent, least="float32")
+    return x.builder.op("pow", x, y) if x.builder.has("pow", x) else approximations.power(x, y)
 
 
 def splat(x: Value, lanes: int) -> Value:

@@ -115,6 +115,21 @@ class Index:
     def mentions(self, name: str) -> bool:
         return any(term.name == name or any(x.mentions(name) for x in term.operands) for term in self.terms)
 
+    def substituted(self, name: str, value: "Index | int") -> "Index":
+        """With `value`, which lies in its range, in place of a variable."""
+        total = Index(self.constant)
+        for term, factor in self.terms.items():
+            if term.name == name:
+                own = as_index(value)
+            elif any(x.mentions(name) for x in term.operands):
+                a, b = (x.substituted(name, value) for x in term.operands)
+                extreme = minimum if term.operator == "minimum" else maximum
+                own = a // b.constant if term.operator == "quotient" else extreme(a, b)
+            else:
+                own = Index(0, {term: 1})
+            total += own * factor
+        return total
+
     def linear_in(self, name: str) -> tuple["Index", int] | None:
         """(base, step) with self = base + step * name, if there are such."""
         step = sum(factor for term, factor in self.terms.items() if term.name == name)

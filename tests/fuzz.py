@@ -82,7 +82,8 @@ def failing(scripts, trial):
         return [(scripts, failure)] if failure else []
     half = len(scripts) // 2
     parts = [[scripts[n]] for n in sorted(failure.culprits)] or [scripts[:half], scripts[half:]]
-    return [found for part in parts for found in failing(part, trial)] or [(scripts, failure)]
+    suspects = [scripts[n] for n in sorted(failure.culprits)] or scripts  # what stale memory holds may matter
+    return [found for part in parts for found in failing(part, trial)] or [(suspects, failure)]
 
 
 def pruned(lines):
