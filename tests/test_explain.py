@@ -58,7 +58,7 @@ def test_the_command_needs_no_compiler_or_device(tmp_path, monkeypatch):
     save_block("block.onnx")
     assert "saved by fusion" in dynfuse("explain", "block.onnx", "--target", "neon:cortex-a76")
     dynfuse("explain", "block.onnx", "--target", "opencl:mali-g78", "-o", "a/page.html", "-o", "picture.svg")
-    assert "kernel void" in (tmp_path / "a/page.html").read_text() and ElementTree.parse("picture.svg")
+    assert "in OpenCL C" in (tmp_path / "a/page.html").read_text() and ElementTree.parse("picture.svg")
     assert "must end in one of .html" in dynfuse("explain", "block.onnx", "-o", "page.pdf", status=1)
 
 
