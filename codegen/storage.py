@@ -143,6 +143,8 @@ def _store_packed(pointer: Value, dtype: str, pieces: Sequence[Piece]) -> None:
 def packed_bytes(values: Sequence[Value], dtype: str) -> Value:
     """Four vectors as bytes. Packing saturates, so it stands in for the values' own clipping."""
     b, (least, most) = values[0].builder, integer_range(dtype)
+    if (found := _looked_up(values, dtype)) is not None:
+        return found
     offset = _shared_offset(values) if b.has("pack_offset", values[0], dtype) else 0
     values, least, most = [x.inputs[0] for x in values] if offset else values, least - offset, most - offset
     parts = [unclipped(value) for value in values]
@@ -156,6 +158,21 @@ def packed_bytes(values: Sequence[Value], dtype: str) -> Value:
         return packed
     bounds = (splat(b.literal(Encoding(dtype).word(bound + offset), "int32"), packed.lanes) for bound in (low, high))
     return b.op("clip_bytes", packed, *bounds, variant=dtype)
+
+
+def _looked_up(values: Sequence[Value], dtype: str) -> Value | None:
+    """Where each value comes straight from one table of bytes, the indices are packed, and looked up together."""
+    b, least = values[0].builder, integer_range(dtype)[0]
+    if _shared_offset(values) != least:
+        return None
+    entries = [x.inputs[0] for x in values] if least else values
+    if any((x.op, x.variant) != ("lookup", "uint8") for x in entries):
+        return None
+    table = entries[0].inputs[0]
+    if not b.has("lookup_bytes", values[0]) or any(x.inputs[0] is not table for x in entries):
+        return None
+    found = b.op("lookup_bytes", table, packed_bytes([x.inputs[1] for x in entries], "uint8"))
+    return found ^ Encoding(dtype).word(least)
 
 
 def _shared_offset(values: Sequence[Value]) -> int:

@@ -6,7 +6,7 @@ from dynfuse.codegen.bodies.maps import finish_tile
 from dynfuse.codegen.bodies.reductions import Row, reduce_row
 from dynfuse.codegen.cpu.chain import lanes_for
 from dynfuse.codegen.cpu.steps import OPERATIONS_PER_MAP
-from dynfuse.codegen.cpu.streaming import FAR_RATE, THREAD_WEIGHTS
+from dynfuse.codegen.cpu.streaming import FAR_RATE
 from dynfuse.codegen.cpu.work import Work
 from dynfuse.codegen.drafts import bytes_of_tensors
 from dynfuse.codegen.layout import Layout
@@ -38,8 +38,7 @@ class Flat:
         )
         window = self.sweep.rows, ceil_div(self.sweep.length, self.block)
         self.work = Work.of(window, cycles, split_first=int(window[0] < min(window[1], 32)))
-        parts = ((weight, self.work.largest_part(threads)) for threads, weight in THREAD_WEIGHTS.items())
-        self.cost = sum(weight * cycles * part[0] * part[1] / (window[0] * window[1]) for weight, part in parts)
+        self.cost = self.work.weighted(cycles)
 
     def summary(self) -> str:
         return f"It works through {self.sweep.rows} rows of {self.sweep.length} results, {self.block} at a time."

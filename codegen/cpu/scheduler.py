@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 from dynfuse.codegen.cpu.chain import Chain
 from dynfuse.codegen.cpu.contractions import ContractionStep
+from dynfuse.codegen.cpu.enlarging import Enlargement
 from dynfuse.codegen.cpu.flat import Flat
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.steps import Step
-from dynfuse.codegen.cpu.streaming import THREAD_WEIGHTS, Stream
+from dynfuse.codegen.cpu.streaming import Stream
+from dynfuse.codegen.cpu.work import THREAD_WEIGHTS
 from dynfuse.codegen.drafts import Tiling, draft
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory
@@ -25,7 +27,14 @@ class CpuScheduler:
     layout: Layout
     options: Options
 
-    def _plan(self, unit: Unit) -> Stream | Flat | Declined:
+    def _plan(self, unit: Unit) -> Stream | Flat | Enlargement | Declined:
+        plan = self._along_channels(unit)
+        if not Enlargement.suits(unit, self.layout):
+            return plan
+        along_rows = Enlargement(unit, self.layout)
+        return along_rows if isinstance(plan, Declined) or along_rows.cost < plan.cost else plan
+
+    def _along_channels(self, unit: Unit) -> Stream | Flat | Declined:
         heavy = unit.stages[0].heavy
         if heavy is None or heavy.family == Family.REDUCTION:
             if len(unit.stages) == 1:

@@ -9,10 +9,11 @@ from functools import cached_property
 
 from dynfuse.codegen.bodies.maps import Sinks
 from dynfuse.codegen.cpu.steps import Band, Range, Step
-from dynfuse.codegen.cpu.work import Work
+from dynfuse.codegen.cpu.work import THREAD_WEIGHTS, Work
 from dynfuse.codegen.drafts import bytes_of_tensors
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory, Stored
+from dynfuse.codegen.sweeps import SLOW_ACCESS
 from dynfuse.codegen.values import where
 from dynfuse.ir.index import Index, clamp, maximum, minimum
 from dynfuse.ir.kernel import Kind
@@ -25,7 +26,6 @@ L2_RATE, FAR_RATE = 96, 20
 UNHIDDEN = 0.3  # of the time to read weights again, which are prefetched
 PASS_CYCLES = 40  # to enter one step's loops
 EXCHANGE_RATE = 4  # from another core's cache
-THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0, 16: 1.0}  # one plan serves every thread count
 
 
 @dataclass
@@ -93,7 +93,9 @@ class Stream:
     @cached_property
     def _tensor_cycles(self) -> float:
         sizes = bytes_of_tensors(self.unit, self.layout)
-        return sum(size / (L2_RATE / 2 if size <= self.cpu.l2_bytes / 4 else FAR_RATE) for size in sizes)
+        scattered = sum(x.type.size for x in self.unit.stored if self.layout.stride(x, -1) != 1)
+        moving = sum(size / (L2_RATE / 2 if size <= self.cpu.l2_bytes / 4 else FAR_RATE) for size in sizes)
+        return moving + scattered * SLOW_ACCESS
 
     @cached_property
     def _stored_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """A CPU kernel's window, and how threads share it."""
 
+import math
 from dataclasses import dataclass
 
 from dynfuse.codegen.builder import Builder
@@ -8,6 +9,7 @@ from dynfuse.ir.kernel import INDEX
 from dynfuse.ir.types import ceil_div
 
 LEAST_CYCLES = 12_000  # of a thread's part: a few times what it costs to hand it over
+THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0, 16: 1.0}  # one plan serves every thread count
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Work:
             cuts = min(threads, self.window[axis] // self.minimum[axis])
             part[axis], threads = ceil_div(self.window[axis], cuts), threads // cuts
         return part[0], part[1]
+
+    def weighted(self, cycles: float) -> float:
+        """The cost of work that divides evenly."""
+        parts = ((weight, self.largest_part(threads)) for threads, weight in THREAD_WEIGHTS.items())
+        return sum(weight * cycles * math.prod(part) / math.prod(self.window) for weight, part in parts)
 
     def bounds(self, b: Builder, axis: int) -> tuple[Index, Index]:
         """This call's first and end row, or block."""

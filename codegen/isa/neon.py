@@ -7,6 +7,13 @@ _FOUR_BYTES = "uint32_t word; memcpy(&word, {a}, 4); "
 _NARROWED = (
     "const int16x8_t low = vqmovn_high_s32(vqmovn_s32({a}), {b}), high = vqmovn_high_s32(vqmovn_s32({c}), {d}); "
 )
+_LOOKED_UP = (
+    "const uint8_t *table = {a}; uint8x16_t found = vqtbl4q_u8(vld1q_u8_x4(table), (uint8x16_t){b}); "
+    + "".join(
+        f"found = vqtbx4q_u8(found, vld1q_u8_x4(table + {start}), (uint8x16_t){{b}} - {start}); "
+        for start in (64, 128, 192)
+    )
+)
 
 _BASE = {
     "splat:float32": "vdupq_n_f32({a})",
@@ -50,6 +57,9 @@ _BASE = {
     "high_product": "vqrdmulhq_s32({a}, {b})",
     "high_product_down": "vqdmulhq_s32({a}, {b})",
     "rotate": "vextq_s32({a}, {a}, {n})",
+    "permute": "vqtbl1q_s8((int8x16_t){a}, (uint8x16_t)(({b} & 3) * 0x04040404 + 0x03020100))",
+    "lookup:uint8": _LOOKED_UP + "(i32x4)found & 255",
+    "lookup_bytes": _LOOKED_UP + "found",
     "straddle": "vtrn1q_s16(vrev32q_s16((int16x8_t){a}), (int16x8_t){b})",
     "pack:uint8": _NARROWED + "vqmovun_high_s16(vqmovun_s16(low), high)",
     "pack:int8": _NARROWED + "vqmovn_high_s16(vqmovn_s16(low), high)",

@@ -23,7 +23,8 @@ def _high_product(nudge: str, merge: str) -> str:
     )
 
 
-# $ is the intrinsics' prefix, $V their integer vector, $S its suffix, and $H the half-width integer load.
+# $ is the intrinsics' prefix, $V their integer vector, $S its suffix, $H the half-width integer load, and $B what
+# repeats 16 bytes.
 _BOTH = {
     "splat:float32": "$_set1_ps({a})",
     "splat:int32": "$_set1_epi32({a})",
@@ -57,6 +58,14 @@ _BOTH = {
     },
     "clip_bytes:uint8": "$_min_epu8($_max_epu8({a}, {b}), {c})",
     "clip_bytes:int8": "$_min_epi8($_max_epi8({a}, {b}), {c})",
+    # Each part of the table in turn. Adding with saturation sets the top bit of any other index, which then gives zero.
+    "lookup_bytes": "const __m128i *table = {a}; $V found = $_setzero_$S(), index = {b}; "
+    + "".join(
+        f"found |= $_shuffle_epi8($B(table[{part}]), $_adds_epu8(index, $_set1_epi8(112))); "
+        "index = $_sub_epi8(index, $_set1_epi8(16)); "
+        for part in range(16)
+    )
+    + "found",
     "dot_pairs": "$_add_epi32({c}, $_madd_epi16({a}, {b}))",
 }
 
@@ -75,6 +84,8 @@ _AVX2 = {
     "lookup:int32": "_mm256_i32gather_epi32({a}, {b}, 4)",
     "lookup:float32": "_mm256_i32gather_ps({a}, {b}, 4)",
     "rotate": f"_mm256_permutevar8x32_epi32({{a}}, _mm256_add_epi32({_EIGHT}, _mm256_set1_epi32({{n}})))",
+    "permute": "_mm256_permutevar8x32_epi32({a}, {b})",
+    "lookup:uint8": "_mm256_and_si256(_mm256_i32gather_epi32({a}, {b}, 1), _mm256_set1_epi32(255))",
     "order_bytes": "_mm256_permutevar8x32_epi32({a}, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))",
     "interleave_bytes": f"_mm256_shuffle_epi8({{a}}, _mm256_broadcastsi128_si256({_INTERLEAVE}))",
     "store_half": "_mm_storeu_si128({a}, _mm256_extracti128_si256({b}, {n}))",
@@ -123,6 +134,8 @@ _AVX512 = {
     "lookup:int32": "_mm512_i32gather_epi32({b}, {a}, 4)",
     "lookup:float32": "_mm512_i32gather_ps({b}, {a}, 4)",
     "rotate": "_mm512_alignr_epi32({a}, {a}, {n})",
+    "permute": "_mm512_permutexvar_epi32({b}, {a})",
+    "lookup:uint8": "_mm512_and_si512(_mm512_i32gather_epi32({b}, {a}, 1), _mm512_set1_epi32(255))",
     "order_bytes": f"_mm512_permutexvar_epi32({_ORDER_512}, {{a}})",
     "interleave_bytes": f"_mm512_shuffle_epi8({{a}}, _mm512_broadcast_i32x4({_INTERLEAVE}))",
     "store_half": "_mm256_storeu_si256({a}, _mm512_extracti64x4_epi64({b}, {n}))",
@@ -143,7 +156,11 @@ _EXTENSIONS = {
         "lookup:uint8": "const __m512i *table = {a}; "
         "const __m512i low = _mm512_maskz_permutex2var_epi8(0x1111111111111111, table[0], {b}, table[1]); "
         "const __m512i high = _mm512_maskz_permutex2var_epi8(0x1111111111111111, table[2], {b}, table[3]); "
-        "_mm512_mask_blend_epi32(_mm512_test_epi32_mask({b}, _mm512_set1_epi32(128)), low, high)"
+        "_mm512_mask_blend_epi32(_mm512_test_epi32_mask({b}, _mm512_set1_epi32(128)), low, high)",
+        "lookup_bytes": "const __m512i *table = {a}; "
+        "const __m512i low = _mm512_permutex2var_epi8(table[0], {b}, table[1]); "
+        "const __m512i high = _mm512_permutex2var_epi8(table[2], {b}, table[3]); "
+        "_mm512_mask_blend_epi8(_mm512_movepi8_mask({b}), low, high)",
     },
     "avx512_vbmi2": {"straddle": "_mm512_shrdi_epi32({a}, {b}, 16)"},
     "avx512_bf16": {
@@ -174,7 +191,15 @@ def x86(present: frozenset[str]) -> InstructionSet:
     for name in extensions:
         texts |= _EXTENSIONS[name]
     half_load = "_mm256_loadu_si256" if wide else "_mm_loadu_si128"
-    spellings = {"$V": f"__m{bits}i", "$S": f"si{bits}", "$H": half_load, "$X": "" if wide else "x", "$": f"_mm{bits}"}
+    repeat = "_mm512_broadcast_i32x4" if wide else "_mm256_broadcastsi128_si256"
+    spellings = {
+        "$V": f"__m{bits}i",
+        "$S": f"si{bits}",
+        "$H": half_load,
+        "$B": repeat,
+        "$X": "" if wide else "x",
+        "$": f"_mm{bits}",
+    }
     for mark, spelling in spellings.items():
         texts = {key: text.replace(mark, spelling) for key, text in texts.items()}
     options = sorted(feature.replace("_", "") for feature in features)
