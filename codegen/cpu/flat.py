@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dynfuse.codegen.bodies.maps import finish_tile
-from dynfuse.codegen.bodies.reductions import Row, reduce_row
+from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.chain import lanes_for
 from dynfuse.codegen.cpu.steps import OPERATIONS_PER_MAP
 from dynfuse.codegen.cpu.streaming import FAR_RATE
@@ -27,10 +27,10 @@ class Flat:
         (self.stage,) = self.unit.stages
         self.lanes, heavy = lanes_for(self.stage, self.layout), self.stage.heavy
         if heavy:
-            self.sweep = reduction_sweep(self.unit, self.lanes)
+            self.sweep = reduction_sweep(self.unit, self.lanes, may_turn=True)
             vectors = 4 * heavy.inputs[0].type.size / self.lanes + 8 * self.sweep.rows
         else:
-            self.sweep, vectors = map_sweep(self.unit, self.layout, self.lanes)
+            self.sweep, vectors = map_sweep(self.unit, self.layout, self.lanes, may_turn=True)
         self.block = self.sweep.lanes * (1 if heavy or self.lanes == 1 else 4)
         operations = vectors * (2 + OPERATIONS_PER_MAP * len(self.stage.maps))
         cycles = (
@@ -48,10 +48,11 @@ class Flat:
         blocks = self.work.bounds(b, 1)
         for row in b.loop("row", *self.work.bounds(b, 0)):
             for start, size in b.tiles("block", self.sweep.length, self.block, blocks, unroll=None):
-                cells = self.sweep.cells(row, start, size)
-                if heavy is None:
-                    finish_tile(memory, self.stage, [cells], None, sinks)
-                    continue
-                along = self.lanes if self.sweep.length == 1 else 1
-                for cell, value in reduce_row(Row(memory, heavy, Stored(memory, heavy.inputs[0]), cells[0], along)):
-                    finish_tile(memory, self.stage, [[cell]], [[value]], sinks)
+                for tile in self.sweep.tiles(b, row, start, size):
+                    if heavy is None:
+                        finish_tile(memory, self.stage, tile, None, sinks)
+                        continue
+                    along = self.lanes if self.sweep.length == 1 else 1
+                    finish_row(
+                        Row(memory, heavy, Stored(memory, heavy.inputs[0]), tile[0][0], along), self.stage, sinks
+                    )

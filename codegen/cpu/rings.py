@@ -96,11 +96,13 @@ class Ring(ABC):
 
     def _pad(self, start: Index, nbytes: int) -> None:
         """In whole vectors. They may run on into what follows, which has not been stored yet."""
-        b, size = self.pointer.builder, 4 * self.lanes
-        word = splat(b.literal(self.encoding.word(self.padding), "int32"), self.lanes)
+        b, is_long = self.pointer.builder, self.encoding.dtype == "int64"
+        size, word = 4 * self.lanes, splat(b.literal(self.encoding.word(self.padding), "int32"), self.lanes)
+        if is_long:
+            size, word = 8, b.literal(self.padding, "int64")
         for at in b.loop("padded", 0, ceil_div(nbytes, size)):
             address = b.address(self.pointer, (start + at * size) // item_size(self._pointer_dtype))
-            b.effect("store", address, word, variant="word")
+            b.effect("store", address, word, variant="int64" if is_long else "word")
 
     def _locate(self, position: Position) -> tuple[Index, Index]:
         """The slot and the column."""

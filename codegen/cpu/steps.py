@@ -10,7 +10,7 @@ from typing import ClassVar
 from dynfuse.codegen.bodies import stencils
 from dynfuse.codegen.bodies.depthwise import DepthwiseBody, vectors_with_outliers, weight_planes, words_for
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
-from dynfuse.codegen.bodies.reductions import Row, reduce_row
+from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PlanarRing, Ring
 from dynfuse.codegen.isa.table import Atom, InstructionSet
@@ -294,5 +294,4 @@ class ReductionStep(Step):
     def emit(self, band: Band, chunk: Chunk) -> None:
         for (pixel,) in self._pixels(band):
             row = Row(band.memory, self.heavy, self.source(band.memory), Cell((*pixel, Index()), 1, 1), self.lanes)
-            for cell, value in reduce_row(row):
-                finish_tile(band.memory, self.stage, [[cell]], [[value]], band.sinks)
+            finish_row(row, self.stage, band.sinks)

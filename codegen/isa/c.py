@@ -27,7 +27,12 @@ OPERATORS = rows(
 
 # To GCC, an intrinsic's vector and an operator's result are of different types, which `?:` does not reconcile.
 VECTOR_OPERATORS = OPERATORS | rows(
-    {"reinterpret": "({T}){a}", "element": "{a}[{n}]", "choose": "{a} ? ({T}){b} : ({T}){c}"}
+    {
+        "reinterpret": "({T}){a}",
+        "element": "{a}[{n}]",
+        "choose": "{a} ? ({T}){b} : ({T}){c}",
+        "shuffle": "DF_SHUFFLE(i32x{N}, ({T}){a}, ({T}){b}, {n})",
+    }
 )
 
 # `raise_to` and `lower_to` keep a NaN in their first operand.

@@ -1,0 +1,33 @@
+"""Graphs that once failed, as tests/fuzz.py shrank them."""
+
+import pytest
+from comparison import check, check_sanitized
+from example import Example, floats, integers, side_by_side
+
+CASES = []
+
+
+def case(build):
+    CASES.append(g := Example())
+    build(g)
+
+
+@case
+def a_scalar_condition_chooses_between_vectors(g):
+    formula = lambda m, x, gate: m.where(gate > 0, x * m.tanh(gate), -x)  # noqa: E731
+    g.output(g.map(formula, g.given(floats(0, (3, 40))), g.given(floats(1, (3, 1)))))
+
+
+@case
+def int64_padding_fills_both_halves(g):
+    x = g.given(integers(0, (1, 1, 3, 4), "int64", -9, 9))
+    g.output(g.conv2d(x, integers(1, (5, 3, 7, 4), "int64", -9, 9), padding="same"))
+
+
+def test_they_match_the_reference(target):
+    check(side_by_side(CASES), target, fuse=True, threads=(3,))
+
+
+@pytest.mark.needs("gcc", "setarch")
+def test_they_do_not_depend_on_what_memory_held():
+    check_sanitized(side_by_side(CASES), "c")
