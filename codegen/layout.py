@@ -57,7 +57,7 @@ class Layout:
         """In elements, if the tensor can be addressed directly and has one stride on this axis."""
         source, position = self.behind(tensor, _anywhere(tensor))
         line = self.offset(source, position).linear_in(str(axis % tensor.type.rank)) if self.is_stored(source) else None
-        return line and (line[1] if tensor.type.shape[axis] > 1 else 1)
+        return line and (line[1] if tensor.type.shape[axis % tensor.type.rank] > 1 else 1)
 
 
 def _anywhere(tensor: Tensor) -> Position:
