@@ -46,44 +46,42 @@ def sum_to_plane(uses: Mapping[Tensor, int], graph: Graph, old: Tensor, inputs: 
     """A fixed-point a + b, or quantize(clamp(dequantize(a) + dequantize(b))) -> a plane with the same results."""
     if old.dtype not in BYTES or old.type.size < LEAST_ELEMENTS or not (found := _sum_behind(old, inputs)):
         return None
-    operator, steps, leaves = found
-    if not all(x.dtype in BYTES and x.quant and x.quant.channels == 1 for x in (old, *leaves)):
+    operator, leaves = found
+    if leaves[0] is leaves[1] or not all(
+        x.dtype in BYTES and x.quant and x.quant.channels == 1 for x in (old, *leaves)
+    ):
         return None
     a, b = np.meshgrid(*(np.arange(256) + integer_range(x.dtype)[0] for x in leaves), indexing="ij")
-    values = [_applied(x, [grid.astype(leaf.dtype)]) for x, leaf, grid in zip(steps[0], leaves, (a, b), strict=False)]
-    values = values or [a.astype(leaves[0].dtype), b.astype(leaves[1].dtype)]
-    for step in steps[1]:
-        values = [_applied(step, values)]
+    grids = dict(zip(leaves, (a, b), strict=True))
+
+    def evaluated(step: Tensor, operands: tuple[Tensor, ...]) -> Array:
+        assert step.component
+        arrays = [grids[x].astype(x.dtype) if x in grids else evaluated(x, x.inputs) for x in operands]
+        return reference.evaluate(step.component, tuple(x.type.with_shape(a.shape) for x in operands), arrays)
+
     slopes = leaves[0].type.scale / old.type.scale, leaves[1].type.scale / old.type.scale * (-1) ** (operator == "sub")
     centre = old.type.zero_point + 0.5 - sum(k * x.type.zero_point for k, x in zip(slopes, leaves, strict=True))
-    results = values[0].astype(np.int64)
+    results = evaluated(old, inputs).astype(np.int64)
     if not (fitted := _fit(a, b, results, slopes, centre)):
         return None
     plane = Plane(operator, old.type, *fitted, (int(results.min()), int(results.max())))
     return graph.apply(plane, *leaves, name=graph.free_name(old.name))
 
 
-def _sum_behind(
-    old: Tensor, inputs: tuple[Tensor, ...]
-) -> tuple[str, tuple[list[Tensor], list[Tensor]], list[Tensor]] | None:
-    """The operator, the steps on each operand and those from the sum on, and the two operands."""
+def _sum_behind(old: Tensor, inputs: tuple[Tensor, ...]) -> tuple[str, list[Tensor]] | None:
+    """The operator, and the operands as they are stored."""
     if isinstance(old.component, QuantizedArithmetic) and old.component.operator != "mul":
-        return old.component.operator, ([], [old]), list(inputs)
+        return old.component.operator, list(inputs)
     if not isinstance(old.component, Quantize):
         return None
-    x, after = inputs[0], [old]
+    x = inputs[0]
     while isinstance(x.component, Clamp) or (isinstance(x.component, Activation) and x.component.as_clamp()):
-        x, after = x.inputs[0], [x, *after]
+        x = x.inputs[0]
     if not isinstance(x.component, Arithmetic) or x.component.operator not in ("add", "sub"):
         return None
     if not all(isinstance(y.component, Dequantize) and y.dtype == "float32" for y in x.inputs):
         return None
-    return x.component.operator, (list(x.inputs), [x, *after]), [y.inputs[0] for y in x.inputs]
-
-
-def _applied(step: Tensor, arrays: list[Array]) -> Array:
-    assert step.component
-    return reference.evaluate(step.component, [x.with_shape((256, 256)) for x in step.input_types], arrays)
+    return x.component.operator, [y.inputs[0] for y in x.inputs]
 
 
 def _fit(

@@ -1,6 +1,6 @@
 """A resize that enlarges, with its lanes along each row: for results in planes, or a reduction over the channels.
 
-The two source rows are turned into planes once. A vector of outputs then finds all its neighbours in one vector of each.
+The two source rows are turned into planes once. A vector of outputs then finds its neighbours in one vector of each.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
-from dynfuse.codegen.bodies.reductions import Row, reduce_row
+from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.steps import OPERATIONS_PER_MAP
 from dynfuse.codegen.cpu.streaming import FAR_RATE
 from dynfuse.codegen.cpu.work import Work
@@ -18,11 +18,10 @@ from dynfuse.codegen.drafts import bytes_of_tensors
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory, Stored
-from dynfuse.codegen.shuffles import permuted
 from dynfuse.codegen.storage import Encoding, Piece
 from dynfuse.codegen.sweeps import SLOW_ACCESS
 from dynfuse.codegen.tile import Cell, Tile, Values, lane
-from dynfuse.codegen.values import Value, convert, splat
+from dynfuse.codegen.values import Value, as_bits, as_float, convert, splat
 from dynfuse.ir.components.base import Family
 from dynfuse.ir.components.stencils import Resize
 from dynfuse.ir.index import Index
@@ -116,14 +115,13 @@ class Enlargement:
                     cell = pixels.at(*pixels.position[:3], channel)
                     finish_tile(memory, resizing, [[cell]], [[blend(cell)]], [*sinks(resizing), *between])
                 for stage, (_, channels) in zip(reducing, between, strict=True):
-                    for cell, value in reduce_row(Row(memory, stage.tensors[0], channels, pixels, 1)):
-                        finish_tile(memory, stage, [[cell]], [[value]], sinks(stage))
+                    finish_row(Row(memory, stage.tensors[0], channels, pixels, 1), stage, sinks(stage))
 
     def _rows(self, memory: Memory, planes: Value) -> Iterator[tuple[Index, Index, Value]]:
         """Each image, row and the lower source row's share, with the source rows in `planes`."""
         b, (first, end) = memory.b, self.work.bounds(memory.b, 0)
         *sources, shares = self.resize.samples(self.x.type, 0)
-        changes = np.diff(sources, prepend=-1).any(axis=0)
+        changes = np.count_nonzero(np.diff(sources, prepend=-1), axis=0)
         for row in b.loop("row", first, end):
             image, y = row // self.height, row % self.height
             is_new = convert((_entry(memory, changes, y, "changes") != 0) | (b.scalar(row - first) == 0), "int32")
@@ -147,13 +145,18 @@ class Enlargement:
         def blend(cell: Cell) -> Value:
             offsets = ((cell.position[-1] * self.sides + side) * self.pitch + column for side in range(self.sides))
             rows = [storage.load(planes, at, Encoding(planes.dtype), self.lanes, self.lanes) for at in offsets]
-            corners = [permuted(row, place) for place in places[: self.sides] for row in rows]
+            corners = [_permuted(row, place) for place in places[: self.sides] for row in rows]
             if self.sides == 1:
                 return corners[0]
             m = KernelMaths(memory, cell, self.heavy.type.shape)
             return m.value(self.resize.blend(m, self.x.dtype, [*corners], down, right))
 
         return blend
+
+
+def _permuted(x: Value, places: Value) -> Value:
+    moved = x.builder.op("permute", as_bits(x), places)
+    return as_float(moved) if x.dtype == "float32" else moved
 
 
 def _entry(memory: Memory, table: Array, at: Index, label: str, lanes: int = 1) -> Value:

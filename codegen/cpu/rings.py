@@ -229,7 +229,11 @@ class LaneRing(Ring):
     @property
     def _lines(self) -> Lines:
         words = self._row_words, self._left, self._left + ceil_div(self.columns.input, self.k)
-        return Lines(ceil_div(self.channels, self.lanes), 1, *(4 * self.lanes * count for count in words))
+        return Lines(
+            ceil_div(self.channels, self.lanes),
+            1,
+            *(max(4, self.encoding.size) * self.lanes * count for count in words),
+        )
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)
@@ -249,7 +253,7 @@ class PlanarRing(Ring):
     @property
     def _lines(self) -> Lines:
         words = self._padded_width, self.columns.before, self.columns.before + self.columns.input
-        return Lines(1, ceil_div(self.channels, self.k), *(4 * count for count in words))
+        return Lines(1, ceil_div(self.channels, self.k), *(max(4, self.encoding.size) * count for count in words))
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)
