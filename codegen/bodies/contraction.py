@@ -146,9 +146,9 @@ class ContractionBody(WeightedSum):
                 offset = (start + number * stride + line) // item_size(self.atom.w)
                 self.b.effect("prefetch", self.b.address(self._packed_weights, offset, "next_filters"))
         for done in range(count):
-            self.multiply(tile, sums, source, self._weights(tile[0], tap, first + done), tap, first, count, done)
+            self.add_step(tile, sums, source, self._weights(tile[0], tap, first + done), tap, first, count, done)
 
-    def multiply(
+    def add_step(
         self,
         tile: Tile,
         sums: Sums,

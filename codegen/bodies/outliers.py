@@ -64,4 +64,4 @@ class OutlierBody(ContractionBody):
             y, x, step = unravel(entry(steps, extra, "outlier_steps"), shape)
             offsets = ((extra * self.block + v * self.lanes) * self.atom.k for v in range(len(tile[0])))
             vectors = [storage.load_words(pointer, offset, self.lanes, self.lanes, "w") for offset in offsets]
-            self.multiply(tile, sums, source, vectors, (y, x), step)
+            self.add_step(tile, sums, source, vectors, (y, x), step)

@@ -115,7 +115,9 @@ class Enlargement:
                     cell = pixels.at(*pixels.position[:3], channel)
                     finish_tile(memory, resizing, [[cell]], [[blend(cell)]], [*sinks(resizing), *between])
                 for stage, (_, channels) in zip(reducing, between, strict=True):
-                    finish_row(Row(memory, stage.tensors[0], channels, pixels, 1), stage, sinks(stage))
+                    row = Row(memory, stage.tensors[0], channels, pixels, 1)
+                    row.is_turned = False  # each lane has a pixel of its own already
+                    finish_row(row, stage, sinks(stage))
 
     def _rows(self, memory: Memory, planes: Value) -> Iterator[tuple[Index, Index, Value]]:
         """Each image, row and the lower source row's share, with the source rows in `planes`."""
