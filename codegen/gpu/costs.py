@@ -204,5 +204,6 @@ class Costs:
         fetched = sum(self._fetched_bytes(number, phase) for number, phase in enumerate(self.routine.phases))
         from_memory = max(0, self.traffic - hw.cache_bytes / 2) / (hw.memory_rate * self.gpu.compute_units)
         cycles = self._overlapped((each_unit + last_wave) * turns, each_unit * fetched / hw.cache_rate, from_memory)
+        cycles = cycles + hw.dispatch * self.groups / self.gpu.compute_units
         is_possible = np.logical_and.reduce([local_bytes <= self.gpu.local_bytes, *(x.is_possible for x in loads)])
         return np.where(is_possible, cycles + hw.start, np.inf), threads

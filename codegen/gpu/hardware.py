@@ -27,6 +27,7 @@ class Hardware:
     start: float  # before a kernel does anything
     launch: float  # that the host takes for each kernel
     group_start: float = 500
+    dispatch: float = 100
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
 

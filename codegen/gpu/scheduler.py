@@ -50,20 +50,20 @@ class GpuScheduler:
         found = plans(routines, self.gpu, hardware(self.gpu), self.traffic(unit))
         return found[0] if found else Declined("what its stages hand on does not fit in local memory")
 
-    def _plan(self, unit: Unit) -> Plan | Flat | Declined:
+    def plan(self, unit: Unit) -> Plan | Flat | Declined:
         if unit.stages not in self._plans:
             self._plans[unit.stages] = self._new_plan(unit)
         return self._plans[unit.stages]
 
     def cost(self, unit: Unit) -> float | Declined:
         """The host launches the next kernels while this one runs, so the longer of the two counts most."""
-        plan = self._plan(unit)
+        plan = self.plan(unit)
         return (
             plan if isinstance(plan, Declined) else float((plan.cycles**3 + hardware(self.gpu).launch ** 3) ** (1 / 3))
         )
 
     def write(self, unit: Unit) -> Draft:
-        plan = self._plan(unit)
+        plan = self.plan(unit)
         assert not isinstance(plan, Declined)
         return self.written(unit, plan)
 
