@@ -15,7 +15,7 @@ from dynfuse.ir.components.reductions import Reduction
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, unravel
 from dynfuse.ir.types import Shape, ceil_div
-from dynfuse.ir.units import Unit
+from dynfuse.ir.units import Unit, needs_scalars
 
 SLOW_ACCESS = 1.5  # for each lane that is moved alone, against a whole vector's work
 ROW_OVERHEAD = 2
@@ -153,5 +153,5 @@ def reduction_sweep(unit: Unit, lanes: int, may_turn: bool = False) -> Sweep:
         # Rows this short would spend most of their time in combining one vector's lanes.
         folds = heavy.type.size < heavy.inputs[0].type.size
         split *= shape[-1] > min(2 * lanes if folds else lanes // 2, LONGEST_TURNED)
-    wide = math.prod(kept[split:]) > 1 and all(x.dtype != "int64" for x in (heavy.inputs[0], *unit.stages[0].maps))
+    wide = math.prod(kept[split:]) > 1 and heavy.inputs[0].dtype != "int64" and not needs_scalars(unit.stages[0].maps)
     return Sweep(kept, split if wide else max(axes, default=-1) + 1, lanes if wide else 1)

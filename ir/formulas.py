@@ -113,3 +113,8 @@ def round_away(m: Maths, x: Operand) -> Operand:
     """The nearest int32, ties away from zero."""
     below_half = 0.5 - 2**-25  # adding a whole half would round 0.49999997 up
     return m.convert(x + m.where(x < 0.0, -below_half, below_half), "int32")
+
+
+def round_to_even(m: Maths, x: Operand) -> Operand:
+    has_fraction = m.abs(x) < 2.0**23
+    return m.where(has_fraction, m.convert(m.nearest_int(m.where(has_fraction, x, 0.0)), "float32"), x)

@@ -202,6 +202,17 @@ def varied_models():
     x = b.Sigmoid(b.DequantizeLinear(b.QuantizeLinear(x, *activation), *activation))
     yield b.model(b.MatMulInteger(b.Flatten(b.QuantizeLinear(x, *activation)), weights.reshape(8, 2), activation[1]))
 
+    b = Builder(21)
+    x = b.GroupNormalization(b.LRN(b.input(b.random(1, 4, 2, 2)), size=3), *b.random(2, 4), num_groups=2)
+    x, scale, zero = b.DynamicQuantizeLinear(b.Reshape(b.LpNormalization(x, axis=1), [2, 2, 4]), outputs=3)
+    y = b.Cast(b.MatMulInteger(x, weights.reshape(4, 4), zero), to=1)
+    x = b.QLinearAdd(x, *activation, x, *activation, *activation, domain="com.microsoft")
+    x = b.QGemm(b.Flatten(x), *activation, weights.reshape(8, 2), 0.1, None, np.int32([1, 2]), domain="com.microsoft")
+    y, state = b.LSTM(b.Mul(y, scale), b.random(1, 8, 4), b.random(1, 8, 2), b.random(1, 16), hidden_size=2, outputs=2)
+    y = b.GRU(b.Squeeze(y, [1]), b.random(1, 6, 2), b.random(1, 6, 2), None, None, state, direction="reverse")
+    branch = onnx.parser.parse_graph(f"branch () => (inner) {{ inner = LogSoftmax({y}) }}")
+    yield b.model(x, b.If(b.Equal(b.Size(y), 8), then_branch=branch, else_branch=branch))
+
 
 AWKWARD = [0, 1, -1, 2, 3, -7, 11, 1000, 2**20, 2**31 - 1, 2**40, 2**63 - 1, -(2**63)]
 

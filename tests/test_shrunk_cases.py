@@ -24,6 +24,16 @@ def int64_padding_fills_both_halves(g):
     g.output(g.conv2d(x, integers(1, (5, 3, 7, 4), "int64", -9, 9), padding="same"))
 
 
+@case
+def maps_lead_a_reduction_of_rank_one(g):
+    g.output(g.argmax(g.activation(g.given(floats(0, (2,), "float16")), "hard_sigmoid"), 0, dtype="int32"))
+
+
+@case
+def an_argmax_across_lanes_is_cast_from_int64(g):
+    g.output(g.cast(g.argmax(g.given(integers(0, (8, 19, 32), "uint8")), 1), "uint8", saturate=True))
+
+
 def test_they_match_the_reference(target):
     check(side_by_side(CASES), target, fuse=True, threads=(3,))
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dynfuse.importers.onnx.layout import Placed, reinterpret
-from dynfuse.importers.onnx.reading import Node
+from dynfuse.importers.onnx.reading import Branch, Node
 from dynfuse.ir import reference
 from dynfuse.ir.components.contractions import Conv2d
 from dynfuse.ir.components.stencils import Stencil
@@ -31,6 +31,7 @@ class Call:
     values: Mapping[str, Value]
     wanted: Container[str]
     batch: int  # how many items the model is given, where the file was written for one
+    follow: Callable[[Branch], list[Value]]  # translates a branch, and gives its outputs
 
     def __getitem__(self, attribute: str) -> Any:
         return self.node.attributes[attribute]

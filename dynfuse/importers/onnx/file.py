@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
 import onnx
 
 from dynfuse.importers.batch import items_given
-from dynfuse.importers.onnx import reading
+from dynfuse.importers.onnx import contrib, reading
 from dynfuse.importers.onnx.integers import in_integers
 from dynfuse.importers.onnx.operators import OPERATORS
-from dynfuse.importers.onnx.reading import Node
+from dynfuse.importers.onnx.reading import Branch, Node
 from dynfuse.importers.onnx.translation import Translation
 from dynfuse.ir.dag import check_shapes
 from dynfuse.ir.errors import Error, require
@@ -34,9 +35,7 @@ class OnnxFile:
         self._declared_types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
         names = [port.name for port in self.inputs]
         require(all(names) and len(set(names)) == len(names), f"the inputs' names {names} must be distinct")
-        nodes = [
-            reading.read_node(node, self._opset, tensors, reading.operator_of(node) in OPERATORS) for node in graph.node
-        ]
+        nodes = _nodes_of(graph, self._opset, tensors)
         self._nodes = reading.in_order(nodes, [*names, *self._weights])
         self._defined = {*names, *self._weights, *(name for node in nodes for name in node.outputs)} - {""}
         for name in self.output_names:
@@ -47,7 +46,8 @@ class OnnxFile:
             if reads_values and self._varying.intersection(node.inputs):
                 self._varying.update(filter(None, node.outputs))
         self.external_files = list(tensors.files)
-        self.tensor_names = self._activations()
+        own = {name for node in graph.node for name in node.output}
+        self.tensor_names = [name for name in self._activations() if name in own]
 
     @property
     def deciding_inputs(self) -> list[str]:
@@ -109,6 +109,9 @@ class OnnxFile:
         operator = OPERATORS.get(node.operator)
         if operator is None or (operator.constants_only and self._varying.intersection(node.inputs)):
             return node.operator
+        if node.operator == "If":
+            inner = (own for branch in node.attributes.values() for own in branch.nodes)
+            return next(filter(None, (self._unsupported(own, ()) for own in inner)), None)
         if operator.outputs and any(name in wanted for name in node.outputs[operator.outputs :]):
             return f"{node.operator} with more than {operator.outputs} output"
         return None
@@ -132,6 +135,30 @@ class OnnxFile:
             lines = "".join(_listing(operator, names) for operator, names in unsupported.items())
             raise Error(f"these ONNX operators are not supported:{lines}\nWith outputs=, the part before them can run.")
         return nodes
+
+
+def _nodes_of(graph: onnx.GraphProto, opset: int, tensors: reading.TensorReader) -> list[Node]:
+    nodes = []
+    for proto in graph.node:
+        if contrib.is_quantised(proto):
+            nodes += contrib.expanded(proto, opset, tensors)
+            continue
+        node = reading.read_node(proto, opset, tensors, reading.operator_of(proto) in OPERATORS)
+        if node.operator == "If":
+            branches = {key: _branch_of(inner, opset, tensors) for key, inner in node.attributes.items()}
+            captured = (name for branch in branches.values() for name in branch.captured)
+            node = replace(node, inputs=(*node.inputs, *dict.fromkeys(captured)), attributes=branches)
+        nodes.append(node)
+    return nodes
+
+
+def _branch_of(graph: onnx.GraphProto, opset: int, tensors: reading.TensorReader) -> Branch:
+    weights = {reading.text(tensor.name): tensors.read(tensor) for tensor in graph.initializer}
+    nodes, outputs = _nodes_of(graph, opset, tensors), [reading.text(value.name) for value in graph.output]
+    require(all(outputs), "an output of a branch has no name")
+    defined = {"", *weights, *(name for node in nodes for name in node.outputs)}
+    captured = [name for name in (*outputs, *(name for node in nodes for name in node.inputs)) if name not in defined]
+    return Branch(reading.in_order(nodes, [*weights, *captured]), weights, outputs, captured)
 
 
 def _listing(operator: str, nodes: Sequence[str]) -> str:

@@ -43,6 +43,14 @@ class Placed:
     def held_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.order)
 
+    @property
+    def is_reordered(self) -> bool:
+        """Whether its tensor is a transposition, so that `order` is not how its elements lie in memory."""
+        x = self.tensor
+        while isinstance(x.component, views.Reshape):
+            (x,) = x.inputs
+        return isinstance(x.component, views.Transpose) and x.inputs[0].component is not None
+
     def dense(self) -> Tensor:
         """The tensor with one axis for each entry of `order`."""
         return reshape(self.tensor, self.held_shape)
@@ -118,7 +126,11 @@ def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 def leader(operands: Sequence[Placed]) -> Placed:
     """The operand whose layout the others follow: the largest that is computed."""
-    return max(operands, key=lambda x: (x.tensor.value is None, x.tensor.type.size, x.tensor.component is not None))
+
+    def rank(x: Placed) -> tuple[int, ...]:
+        return x.tensor.value is None, x.tensor.type.size, x.tensor.component is not None, not x.is_reordered
+
+    return max(operands, key=rank)
 
 
 def aligned(operands: Sequence[Placed]) -> tuple[list[Tensor], Shape, Order]:

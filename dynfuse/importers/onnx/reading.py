@@ -33,6 +33,16 @@ class Node:
     attributes: dict[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """One side of an If. `captured` are the tensors that it reads from outside."""
+
+    nodes: list[Node]
+    weights: dict[str, Array]
+    outputs: list[str]
+    captured: list[str]
+
+
 def parse(data: bytes | onnx.ModelProto) -> onnx.ModelProto:
     try:
         model = data if isinstance(data, onnx.ModelProto) else onnx.ModelProto.FromString(data)

@@ -1,6 +1,6 @@
 """The walk over a model's nodes."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from dynfuse.importers.onnx.call import MAX_FOLDED, Call, Value, as_array
 from dynfuse.importers.onnx.layout import Placed
 from dynfuse.importers.onnx.operators import OPERATORS
-from dynfuse.importers.onnx.reading import Node
+from dynfuse.importers.onnx.reading import Branch, Node
 from dynfuse.ir.components.contractions import Contraction
 from dynfuse.ir.components.stencils import DepthwiseConv2d
 from dynfuse.ir.dag import Tensor
@@ -33,7 +33,7 @@ class Translation:
     ) -> None:
         self.graph, self.batch = Graph(), batch
         self.nodes, self.outputs, self.opset, self.file_names = nodes, outputs, opset, file_names
-        self.values: dict[str, Value] = dict(constants)
+        self.values = ChainMap[str, Value](dict(constants))
         self.wanted = {*outputs, *(name for node in nodes for name in node.inputs if name)}
         self.allowance = FOLDED_BEYOND_WEIGHTS + FOLDED_PER_WEIGHT * sum(x.size for x in constants.values())
 
@@ -45,17 +45,29 @@ class Translation:
             start, x = len(self.graph.tensors), Placed.of(self.graph.inputs[name])
             self.values[name] = x.channels_last() if x.rank > 2 else x
             self._name(self._take_since(start), name, {})
-        for node in self.nodes:
-            try:
-                with np.errstate(all="ignore"):
-                    self._translate(node)
-            except (Error, ValueError) as problem:  # NumPy raises ValueError for constants that do not fit together
-                raise Error(f"{node.operator} node {node.name!r}: {problem}") from None
+        self._translate_all(self.nodes)
         for name in dict.fromkeys(self.outputs):
             start, value = len(self.graph.tensors), self.values[name]
             self.graph.output(value.in_file_order() if isinstance(value, Placed) else self.graph.constant(value), name)
             self._name(self._take_since(start), name, {})
         return self.graph
+
+    def _translate_all(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            try:
+                with np.errstate(all="ignore"):
+                    self._translate(node)
+            except (Error, ValueError) as problem:  # NumPy raises ValueError for constants that do not fit together
+                raise Error(f"{node.operator} node {node.name!r}: {problem}") from None
+
+    def _follow(self, branch: Branch) -> list[Value]:
+        outer, self.values = self.values, self.values.new_child(dict(branch.weights))
+        self.wanted.update(branch.outputs, (name for node in branch.nodes for name in node.inputs if name))
+        self._translate_all(branch.nodes)
+        inner, self.values = self.values, outer
+        missing = [name for name in branch.outputs if name not in inner]
+        require(not missing, f"no supported operator gives the outputs {missing}")
+        return [inner[name] for name in branch.outputs]
 
     def _image_inputs(self) -> list[str]:
         """Inputs that reach a convolution through maps. They turn first, so that the maps fuse with the convolution."""
@@ -70,7 +82,10 @@ class Translation:
 
     def _translate(self, node: Node) -> None:
         operator, start = OPERATORS[node.operator], len(self.graph.tensors)
-        result = operator.translate(Call(self.graph, node, self.opset, self.values, self.wanted, self.batch))
+        missing = [name for name in node.inputs if name and name not in self.values]
+        require(not missing, f"no supported operator gives its inputs {missing}")
+        call = Call(self.graph, node, self.opset, self.values, self.wanted, self.batch, self._follow)
+        result = operator.translate(call)
         values = [result] if isinstance(result, Placed | np.ndarray) else result
         results = {name: value for name, value in zip(node.outputs, values, strict=False) if name}
         if operator.folds and not any(isinstance(self.values[name], Placed) for name in node.inputs if name):

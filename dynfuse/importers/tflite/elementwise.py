@@ -7,6 +7,7 @@ from dynfuse.importers.tflite import fixed_point
 from dynfuse.importers.tflite.node import Node, translates
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
+from dynfuse.ir.formulas import round_to_even
 from dynfuse.ir.maths import Maths, Operand
 from dynfuse.ir.types import BYTES, is_float
 
@@ -78,11 +79,6 @@ def _function(node: Node) -> Tensor:
 @translates("CEIL")
 def _ceil(node: Node) -> Tensor:
     return -node.graph.activation(-node.x, "floor")
-
-
-def round_to_even(m: Maths, x: Operand) -> Operand:
-    has_fraction = m.abs(x) < 2.0**23
-    return m.where(has_fraction, m.convert(m.nearest_int(m.where(has_fraction, x, 0.0)), "float32"), x)
 
 
 @translates("ROUND")

@@ -1,14 +1,14 @@
-"""Operators whose results are known while importing: constants, and exporters' arithmetic on shapes."""
+"""Operators whose results are known while importing: constants, and exporters' arithmetic and branches on shapes."""
 
 import math
 
 import numpy as np
 
-from dynfuse.importers.onnx.call import MAX_FOLDED, Call, operator
+from dynfuse.importers.onnx.call import MAX_FOLDED, Call, Value, operator
 from dynfuse.ir.errors import require
 from dynfuse.ir.types import Array, TensorType, broadcast_shapes, normal_axis
 
-FUNCTIONS: dict[str, np.ufunc] = {"Cos": np.cos, "Round": np.rint, "Sign": np.sign, "Sin": np.sin}
+FUNCTIONS: dict[str, np.ufunc] = {"Cos": np.cos, "Sin": np.sin}
 LITERALS = {
     "value": None,
     "value_float": "float32",
@@ -51,6 +51,13 @@ def arange(call: Call) -> Array:
         f"{start} to {limit} in steps of {step} must be at most {MAX_FOLDED} numbers",
     )
     return np.asarray(start + np.arange(max(math.ceil((limit - start) / step), 0)) * step, dtype)
+
+
+@operator("If", deciding=(0,), outputs=None, folds=False)
+def branch(call: Call) -> list[Value]:
+    results = call.follow(call["then_branch" if call.number(0) else "else_branch"])
+    require(len(results) == len(call.node.outputs), f"its branch gives {len(results)} outputs")
+    return results
 
 
 def _numbers(call: Call) -> Array:

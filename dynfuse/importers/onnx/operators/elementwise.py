@@ -12,8 +12,18 @@ from dynfuse.importers.onnx.layout import Placed, aligned
 from dynfuse.importers.onnx.reading import dtype_of
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
+from dynfuse.ir.formulas import round_to_even
 from dynfuse.ir.maths import Formula, Maths, Operand
 from dynfuse.ir.types import is_float
+
+
+def above(m: Maths, x: Operand, threshold: Operand) -> Operand:
+    return m.where(x > threshold, x, 0)
+
+
+def sign(m: Maths, x: Operand) -> Operand:
+    return m.where(x > 0, 1, m.where(x < 0, -1, x))
+
 
 # The activation, and the attributes that are its parameters.
 ACTIVATIONS = {
@@ -35,11 +45,14 @@ ACTIVATIONS = {
     "Tanh": ("tanh",),
 }
 COMPOUNDS: dict[str, Callable[[Call, Tensor], Tensor]] = {
+    "Celu": lambda call, x: call.graph.activation(x / call["alpha"], "elu") * call["alpha"],
     "Ceil": lambda call, x: -call.graph.activation(-x, "floor"),
     "Mish": lambda call, x: x * call.graph.activation(call.graph.activation(x, "soft_relu"), "tanh"),
     "Reciprocal": lambda call, x: 1.0 / x,
+    "Round": lambda call, x: call.graph.map(round_to_even, x),
     "Selu": lambda call, x: call.graph.activation(x, "elu", call["alpha"]) * call["gamma"],
     "Softsign": lambda call, x: x / (call.graph.activation(x, "abs") + 1.0),
+    "ThresholdedRelu": lambda call, x: call.graph.map(above, x, call["alpha"]),
 }
 ARITHMETIC = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "maximum", "Min": "minimum", "Sum": "add"}
 CONDITIONS: dict[str, Formula] = {
@@ -47,10 +60,12 @@ CONDITIONS: dict[str, Formula] = {
     "Equal": lambda a, b: a == b,
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
+    "IsNaN": lambda a: a != a,
     "Less": lambda a, b: a < b,
     "LessOrEqual": lambda a, b: a <= b,
     "Not": lambda a: a == 0,
     "Or": lambda a, b: (a != 0) | (b != 0),
+    "Xor": lambda a, b: (a != 0) ^ (b != 0),
 }
 
 
@@ -105,6 +120,12 @@ def activation(call: Call) -> Placed:
 def compound(call: Call) -> Placed:
     x = _float_input(call)
     return x.holding(COMPOUNDS[call.node.operator](call, x.tensor))
+
+
+@operator("Sign", layout="same")
+def signum(call: Call) -> Placed:
+    x = call.input()
+    return x.holding(call.graph.map(sign, x.tensor))
 
 
 @operator("Gelu", layout="same")

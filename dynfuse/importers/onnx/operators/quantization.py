@@ -1,5 +1,7 @@
 """Operators into, out of and on 8-bit integers."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from dynfuse.importers.onnx.call import Call, operator
@@ -9,6 +11,8 @@ from dynfuse.importers.onnx.operators.products import multiply
 from dynfuse.importers.onnx.operators.windows import convolve
 from dynfuse.importers.onnx.reading import dtype_of
 from dynfuse.ir.errors import Error, require
+from dynfuse.ir.formulas import confine
+from dynfuse.ir.maths import Maths, Operand
 from dynfuse.ir.types import BYTES, Array, Quant, ceil_div, is_float, normal_axis
 
 
@@ -86,10 +90,20 @@ def qlinear_conv(call: Call) -> Placed:
     return _requantized(call, convolve(call, x, weights, bias, (_quant(call, 1, 2), _quant(call, 4, 5, 0))))
 
 
-@operator("ConvInteger", deciding=(2, 3), layout="image")
+def _integer_product(call: Call, product: Callable[[Placed, Placed, Sequence[Quant]], Placed], axis: int) -> Placed:
+    """A zero point that arrives at run time is taken off the sums: the product of ones gives its share of each."""
+    (x, weights), own = _bytes(call, 0, 1), _quant(call, None, 3, axis)
+    if not call.has(2) or call.known(2) is not None:
+        return _plain(product(x, weights, (_quant(call, None, 2), own)))
+    zero = converted(call.input(2), "int32").reshaped(())
+    ones = Placed.of(call.graph.broadcast(call.graph.constant(np.ones((), x.dtype)), x.held_shape), x.order)
+    sums, shares = (_plain(product(operand, weights, (Quant(1), own))) for operand in (x, ones))
+    return arithmetic("sub", sums, arithmetic("mul", shares, zero))
+
+
+@operator("ConvInteger", deciding=(3,), layout="image")
 def conv_integer(call: Call) -> Placed:
-    x, weights = _bytes(call, 0, 1)
-    return _plain(convolve(call, x, weights, None, (_quant(call, None, 2), _quant(call, None, 3, 0))))
+    return _integer_product(call, lambda x, weights, quants: convolve(call, x, weights, None, quants), 0)
 
 
 @operator("QLinearMatMul", deciding=(1, 2, 4, 5, 6, 7))
@@ -98,7 +112,25 @@ def qlinear_matmul(call: Call) -> Placed:
     return _requantized(call, multiply(call, a, b, None, (_quant(call, 1, 2), _quant(call, 4, 5, -1))))
 
 
-@operator("MatMulInteger", deciding=(2, 3))
+@operator("MatMulInteger", deciding=(3,))
 def matmul_integer(call: Call) -> Placed:
-    a, b = _bytes(call, 0, 1)
-    return _plain(multiply(call, a, b, None, (_quant(call, None, 2), _quant(call, None, 3, -1))))
+    return _integer_product(call, lambda a, b, quants: multiply(call, a, b, None, quants), -1)
+
+
+def steps_of(m: Maths, x: Operand, scale: Operand, zero: Operand) -> Operand:
+    return m.clip(m.nearest_int(confine(m, x / scale, -512, 512)) + m.convert(zero, "int32"), 0, 255)
+
+
+def step_size(m: Maths, low: Operand, high: Operand) -> Operand:
+    return m.where(high == low, 1.0, (high - low) / 255.0)
+
+
+@operator("DynamicQuantizeLinear", layout="same", outputs=3)
+def dynamic_quantize_linear(call: Call) -> list[Placed]:
+    graph, x = call.graph, call.input()
+    require(x.dtype == "float32", f"it takes float32, not {x.dtype}")
+    low, high = graph.clamp(graph.reduce(x.tensor, "min"), high=0), graph.clamp(graph.reduce(x.tensor, "max"), low=0)
+    scale = graph.map(step_size, low, high)
+    zero = graph.map(steps_of, -low, scale, 0)
+    stored = graph.cast(graph.map(steps_of, x.tensor, scale, zero), "uint8")
+    return [x.holding(stored), Placed.of(scale), Placed.of(graph.cast(zero, "uint8"))]
