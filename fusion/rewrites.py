@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from dynfuse.fusion.planes import sum_to_plane
 from dynfuse.fusion.steering import WEIGHTED
 from dynfuse.fusion.steering import with_settings as with_settings
 from dynfuse.fusion.unfolding import pack_weights, unfold_image
@@ -38,6 +39,7 @@ def simplify(graph: Graph, fuse: bool) -> Graph:
         scale_into_weights,
         bias_into_sums,
         clamp_into_output_stage,
+        sum_to_plane,
     ]
     rules: list[Rewrite] = [
         fold_constants,
