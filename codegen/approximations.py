@@ -6,7 +6,7 @@ The polynomials are minimax fits over the stated ranges, lowest power first. doc
 import math
 from collections.abc import Sequence
 
-from dynfuse.codegen.values import Value, as_bits, as_float, clip, convert, multiply_add, where
+from dynfuse.codegen.values import Value, arithmetic, as_bits, as_float, clip, convert, multiply_add, where
 
 _EXPM1 = (0.5, 0.16666577, 0.0416664649, 0.00836318153, 0.0013933651)  # (expm1(r) - r) / r**2, for |r| <= ln(2) / 2
 _ERFC = (  # erfc(x) * exp(x**2) / t with t = 1 / (1 + x / 2), for 0 <= x <= 10.2
@@ -48,6 +48,30 @@ def _exp_of(shifted: Value, r: Value) -> Value:
 
 def exp(x: Value) -> Value:
     return _exp_of(*_reduced(clip(x, -104.0, 89.0)))
+
+
+def _exp_factors(x: Value, sign: int) -> tuple[Value, Value]:
+    """Two factors of exp(sign * x), for a power from -88 to 88.7. At those ends the second is zero and infinite.
+
+    This is cheaper than `exp`, whose results must reach the very ends of the float range.
+    """
+    shifted = multiply_add(x, sign / math.log(2), _WHOLE + 127)
+    n = shifted - (_WHOLE + 127)
+    r = multiply_add(n, -sign * _LN2_LOW, multiply_add(n, -sign * _LN2_HIGH, x))
+    series = [coefficient * sign**power for power, coefficient in enumerate((1.0, 1.0, *_EXPM1))]
+    return _polynomial(r, series), as_float(as_bits(shifted) << 23)
+
+
+def exp_of_negative(x: Value) -> Value:
+    if x.builder.has("exp", x):
+        return x.builder.op("exp", x)
+    return arithmetic("mul", *_exp_factors(clip(x, -88.0, None), 1))
+
+
+def sigmoid(x: Value) -> Value:
+    if x.builder.has("exp", x):
+        return 1.0 / (1.0 + x.builder.op("exp", -x))
+    return 1.0 / multiply_add(*_exp_factors(clip(x, -88.7, 88.0), -1), 1.0)
 
 
 def expm1(x: Value) -> Value:
@@ -100,14 +124,17 @@ def _with_sign_of(size: Value, x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    e = expm1(abs(x) * -2.0)
+    power = clip(abs(x), None, 20.0) * -2.0
+    shifted, r = _reduced(power)
+    scale = as_float(as_bits(shifted) + 127 << 23)
+    e = multiply_add(multiply_add(r * r, _polynomial(r, _EXPM1), r), scale, scale - 1.0)  # expm1(power)
     return _with_sign_of(e / (e + 2.0), x)
 
 
 def _positive_erfc(x: Value) -> Value:
     x = clip(x, None, 10.2)
     t = 1.0 / multiply_add(x, 0.5, 1.0)
-    return t * _polynomial(t, _ERFC) * exp(-(x * x))
+    return t * _polynomial(t, _ERFC) * exp_of_negative(-(x * x))
 
 
 def erfc(x: Value) -> Value:
@@ -117,5 +144,5 @@ def erfc(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     size = clip(abs(x), None, 4.0)
-    tail = _exp_of(*_reduced(size * _polynomial(size, _LOG_ERFC)))
+    tail = arithmetic("mul", *_exp_factors(size * _polynomial(size, _LOG_ERFC), 1))
     return where(size < 0.8, x * _polynomial(x * x, _ERF), _with_sign_of(1.0 - tail, x))

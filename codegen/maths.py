@@ -86,6 +86,9 @@ class KernelMaths:
     erf = _real_function("erf", approximations.erf)
     erfc = _real_function("erfc", approximations.erfc)
 
+    def sigmoid(self, x: Operand) -> Value:
+        return approximations.sigmoid(self.convert(x, "float32"))
+
     def pow(self, x: Operand, y: Operand) -> Value:
         return values.power(self.convert(x, "float32"), y)
 

@@ -29,6 +29,7 @@ Uses = Mapping[Tensor, int]
 Rewrite = Callable[[Uses, Graph, Tensor, Inputs], Tensor | None]
 
 LARGEST_FOLDED_BROADCAST = 1 << 20  # elements; a larger one stays an index, and takes no space
+MOST_APPENDED = 4  # parts by which a concatenation is looked for as an earlier one's extension
 
 
 def simplify(graph: Graph, fuse: bool) -> Graph:
@@ -44,6 +45,7 @@ def simplify(graph: Graph, fuse: bool) -> Graph:
     rules: list[Rewrite] = [
         fold_constants,
         drop_idle_views,
+        NestConcats(),
         image_reduction_to_pool,
         *(merging if fuse else []),
         pack_weights,
@@ -101,6 +103,24 @@ def drop_idle_views(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Te
         x = x.inputs[0]
         return x if x.type == old.type else graph.reshape(x, old.type.shape, name=graph.free_name(old.name))
     return x if x.type == old.type else None
+
+
+class NestConcats:
+    """concat(a, b), concat(a, b, c) -> concat(concat(a, b), c). Each tensor has one place, so the rest were copies."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, Inputs], Tensor] = {}
+
+    def __call__(self, uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+        if not isinstance(old.component, views.Concat):
+            return None
+        axis, parts = old.component.axis, inputs
+        for count in range(len(inputs) - 1, max(len(inputs) - MOST_APPENDED - 1, 1), -1):
+            if head := self.known.get((axis, inputs[:count])):
+                parts = (head, *inputs[count:])
+                break
+        self.known[axis, inputs] = graph.adopt(old, parts)
+        return self.known[axis, inputs]
 
 
 def image_reduction_to_pool(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:

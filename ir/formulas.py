@@ -8,10 +8,6 @@ from dynfuse.ir.maths import Formula, Maths, Operand
 from dynfuse.ir.types import integer_range
 
 
-def sigmoid(m: Maths, x: Operand) -> Operand:
-    return 1.0 / (1.0 + m.exp(-x))
-
-
 def hard_sigmoid(m: Maths, x: Operand, a: float, b: float) -> Operand:
     return m.clip(x * a + b, 0.0, 1.0)
 
@@ -22,7 +18,7 @@ def _gated(m: Maths, x: Operand, gate: Operand) -> Operand:
 
 
 def gelu_tanh(m: Maths, x: Operand) -> Operand:
-    return _gated(m, x, sigmoid(m, x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)))
+    return _gated(m, x, m.sigmoid(x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ ACTIVATIONS = {
     "bounded_relu": Function(lambda m, x, a: m.clip(x, 0, a), {"a": None}),
     "lu_bounded_relu": Function(lambda m, x, a, b: m.clip(x, b, a), {"a": None, "b": None}),
     "leaky_relu": Function(lambda m, x, a: m.where(x > 0.0, x, x * a), {"a": 0.01}),
-    "logistic": Function(sigmoid),
+    "logistic": Function(lambda m, x: m.sigmoid(x)),
     "tanh": Function(lambda m, x, a, b: m.tanh(x * b) * a, {"a": 1.0, "b": 1.0}),
     "soft_relu": Function(lambda m, x: m.clip(x, 0, None) + m.log1p(m.exp(-m.abs(x)))),
     "elu": Function(lambda m, x, a: m.where(x >= 0.0, x, m.expm1(x) * a), {"a": 1.0}),
@@ -49,7 +45,7 @@ ACTIVATIONS = {
     "square": Function(lambda m, x: x * x),
     "sqrt": Function(lambda m, x: m.sqrt(x)),
     "hard_swish": Function(lambda m, x: m.clip(x, -3, None) * hard_sigmoid(m, x, 1 / 6, 0.5)),
-    "swish": Function(lambda m, x, a: _gated(m, x, sigmoid(m, x * a)), {"a": 1.0}),
+    "swish": Function(lambda m, x, a: _gated(m, x, m.sigmoid(x * a)), {"a": 1.0}),
     "gelu": Function(lambda m, x: _gated(m, x, m.erfc(x * -math.sqrt(0.5)) * 0.5)),
     "gelu_tanh": Function(gelu_tanh),
     "hard_sigmoid": Function(hard_sigmoid, {"a": 1 / 6, "b": 0.5}),

@@ -154,13 +154,16 @@ class Writer:
             "ceil_mode": self.sometimes(0.1, True),
         }
 
-    def settings(self, kind):
+    def settings(self, kind, x, *depths):
+        """`depths` are the last axes of the weights and of the result."""
         allowed = {
             "m0": PIXEL_COUNTS,
             "n0": VECTOR_SIZES,
             "k0": VECTOR_SIZES,
             "fast_relaxed_math": (False, False, True),
         }
+        if not is_float(x.dtype) or x.rank != 4 or any(depth % 4 or not depth for depth in (x.shape[-1], *depths)):
+            allowed |= {name: (False,) for name in kind.__dataclass_fields__ if name.endswith("image")}
         fields = {name: self.sometimes(0.5, *allowed.get(name, (False, True))) for name in kind.__dataclass_fields__}
         return call(f"df.{kind.__name__}", **fields) if self.chance(0.15) else None
 
@@ -273,7 +276,7 @@ class Writer:
         w = self.weights(x, shape, channels)
         bias = self.bias(x, channels) if self.chance(0.6) and (is_float(x.dtype) or x.dtype in BYTES) else None
         y = self.apply(method, x, w, bias=bias, **keywords)
-        if method == "gemm" and not keywords and (settings := self.settings(df.DirectConv2dSettings)):
+        if method == "gemm" and not keywords and (settings := self.settings(df.DirectConv2dSettings, x, channels)):
             self.lines.append(f"g.steer({y}, {settings})")
         twice = y.shape == x.shape and self.chance(0.1)
         y = self.finish(y, x.dtype)
@@ -297,7 +300,7 @@ class Writer:
             channels = groups * self.pick(*CHANNELS[: max(2, len(CHANNELS) // groups)])
         if not size:
             size, window = self.pair(1, 1, 2, 3, 3, 3, 5 if depth < 20 else 3, 7 if depth < 5 else 1), self.window()
-        settings = self.settings(df.DirectConv2dSettings)
+        settings = self.settings(df.DirectConv2dSettings, x, depth // groups, channels // groups)
         if self.chance(0.12):
             settings = self.gemm_info(x, *METHODS, padding_value=self.sometimes(0.15, 0.5))
         return self.weighted(
@@ -317,7 +320,7 @@ class Writer:
         suppose(x.rank == 4 and x.shape[3])
         channels = x.shape[3] * (self.pick(2, 3, 4, 8) if x.shape[3] < 34 and self.chance(0.15) else 1)
         shape = (*self.pair(3, 3, 3, 3, 5, 1, 2, 7 if self.chance(0.3) else 4), channels)
-        settings = self.settings(df.DepthwiseConv2dSettings)
+        settings = self.settings(df.DepthwiseConv2dSettings, x, channels)
         return self.weighted("depthwise_conv2d", x, shape, channels, settings=settings, **(window or self.window()))
 
     def block(self, x):

@@ -77,3 +77,14 @@ def test_the_micro_kernel_follows_the_instruction_set():
     g.output(g.conv2d(g.input("x", (1, 8, 8, 32), "int8"), integers(0, (32, 1, 1, 32), "int8")))
     chosen = [df.generate(g, x).kernels[0].report.micro_kernels for x in ("neon", "neon:cortex-a76", "avx2", "avx512")]
     assert len(set(chosen)) == 4
+
+
+def test_growing_concatenations_share_one_tensor():
+    g = Example()
+    parts = [g.conv2d(g.given(floats(0, (1, 5, 6, 3))), floats(1, (8, 1, 1, 3)))]
+    for layer in range(1, 5):
+        parts.append(g.conv2d(g.concat(parts), floats(layer, (8, 1, 1, 8 * layer), scale=0.3)))
+    g.output(g.concat(parts))
+    program = df.generate(g, "avx2")
+    assert program.arena_bytes == 0 and not any("copy" in kernel.name for kernel in program.kernels)
+    check(g, fuse=True, threads=())

@@ -1,5 +1,7 @@
 """Each convolution setting changes the kernel and keeps the result; the configuration table; steering by name."""
 
+import re
+
 import numpy as np
 import pytest
 from comparison import check
@@ -54,10 +56,11 @@ def test_images_give_the_right_result(target):
 
 @pytest.mark.parametrize("kind", [Depthwise, Direct])
 def test_a_gpu_work_item_computes_m0_by_n0(kind):
-    small, tall, wide = (kernel(kind(m0=m0, n0=n0, **NO_IMAGE), channels=64) for m0, n0 in ((1, 2), (4, 2), (1, 8)))
-    assert small.global_size > 3 * tall.global_size
-    assert small.global_size > 3 * wide.global_size
-    assert len({x.report.stages for x in (small, tall, wide)}) == 3
+    for m0, n0 in ((1, 2), (4, 2), (1, 8)):
+        own = kernel(kind(m0=m0, n0=n0, **NO_IMAGE), channels=64)
+        assert f"{m0} pixels x {n0} channels" in own.report.stages[0]
+        sums = set(re.findall(r"float(\d*) (sum\d+_\d+) =", own.function))
+        assert sum(int(lanes or 1) for lanes, _ in sums) == m0 * n0
 
 
 @pytest.mark.parametrize("target", ["avx2", "neon", MALI])

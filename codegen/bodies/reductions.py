@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dynfuse.codegen import shuffles, storage
+from dynfuse.codegen.approximations import exp_of_negative
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.stencils import lowest
 from dynfuse.codegen.builder import LANE
@@ -194,7 +195,7 @@ def _reduced(row: Row, function: str) -> Value:
 
 def _softmax(row: Row, component: Softmax) -> Iterator[tuple[Cell, Value]]:
     """A NaN makes the sum NaN, whether or not the peak saw it."""
-    b, m, plain = row.b, _maths(row, row.result), Encoding("float32")
+    b, plain = row.b, Encoding("float32")
     top = row.fold("peak", b.literal(-math.inf, "float32"), lambda x, _: x)
     spacing = row.width // row.lanes
     size = round_up(row.length, row.lanes) * spacing
@@ -202,7 +203,7 @@ def _softmax(row: Row, component: Softmax) -> Iterator[tuple[Cell, Value]]:
     kept = b.declare("array", kind=Kind("float32", 1, "private", True), n=size, label="powers") if keeps else None
 
     def power(x: Value, _: object = None) -> Value:
-        value = splat(m.exp((x - top) * component.beta), row.width)
+        value = splat(exp_of_negative((x - top) * component.beta), row.width)
         if kept is not None:
             storage.store(kept, plain, [Piece(row.start * spacing, value, row.width)])
         return value
