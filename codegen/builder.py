@@ -22,6 +22,7 @@ class Builder:
         self.body: list[Statement] = []
         self.ops_used: set[str] = set()
         self.slow_accesses = 0.0  # loads and stores that go lane by lane; one that shuffles counts in part
+        self._barriers = 0
         self._block = self.body
         self._known: list[dict[Hashable, Value]] = [{}]
         self._loaded: dict[Hashable, Value] = {}  # from memory that this kernel writes
@@ -98,6 +99,7 @@ class Builder:
 
     def effect(self, op: str, *operands: Value, variant: str = "", n: Any = 0) -> None:
         self._block.append(self._make(op, operands, VOID, variant, n, ""))
+        self._barriers += op == "barrier"
         self._loaded.clear()
 
     def comment(self, text: str) -> None:
@@ -138,8 +140,12 @@ class Builder:
         if (condition := self.all_hold(*margins)) is None:
             yield
             return
-        with self._inside(If(condition)):
+        barriers = self._barriers
+        with self._inside(branch := If(condition)):
             yield
+            # PoCL miscompiles what follows a branch's last barrier: it takes the first work item's path for all.
+            if self._barriers > barriers and getattr(branch.body[-1], "op", "") != "barrier":
+                self.effect("barrier")
 
     def tiles(
         self, label: str, total: int, size: int, part: tuple[Index, Index] | None = None, unroll: int | None = 1
