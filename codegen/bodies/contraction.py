@@ -139,14 +139,17 @@ class ContractionBody(WeightedSum):
 
     def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
         """`count` steps of one run, with x loaded once for all of them."""
+        self.prefetch(tap, first, count)
+        for done in range(count):
+            self.add_step(tile, sums, source, self._weights(tile[0], tap, first + done), tap, first, count, done)
+
+    def prefetch(self, tap: Tap, first: Index, count: int) -> None:
         if self.ahead:
             start, stride = self.ahead
             number = (tap[0] * self.runs_per_row + tap[1]) * self.run_steps + first
             for line in range(0, stride * count, CACHE_LINE):
                 offset = (start + number * stride + line) // item_size(self.atom.w)
                 self.b.effect("prefetch", self.b.address(self._packed_weights, offset, "next_filters"))
-        for done in range(count):
-            self.add_step(tile, sums, source, self._weights(tile[0], tap, first + done), tap, first, count, done)
 
     def add_step(
         self,

@@ -14,6 +14,7 @@ from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring
 from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
+from dynfuse.codegen.isa.relaxed import HALVES
 from dynfuse.codegen.isa.table import Atom, plain_atom
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes, wishes
@@ -87,6 +88,9 @@ class Chain:
         dtype, columns = heavy.inputs[0].dtype, stage.slides[1]
         rounded = is_float(dtype) and not depthwise and (wished.fast_mode or self.options.precision == "bf16")
         dot = isa.byte_atom if dtype in BYTES else isa.bfloat16_atom if rounded else None
+        in_halves = dtype == "float16" or (dtype == "float32" and self.options.precision == "f16")
+        if in_halves and wished.relaxed and not depthwise and isa.row(HALVES.op, "", isa.lanes):
+            dot = HALVES
         if dot and has_packed_weights(heavy):
             groups = getattr(heavy.component, "groups", 1)
             if depthwise:

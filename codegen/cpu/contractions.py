@@ -1,15 +1,18 @@
 """The step for convolutions and GEMMs, and the model that chooses its register tile."""
 
 import functools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dynfuse.codegen.bodies.contraction import ContractionBody, weight_excess
+from dynfuse.codegen.bodies.contraction import LONGEST_UNROLLED, ContractionBody, weight_excess
 from dynfuse.codegen.bodies.outliers import OutlierBody, outlier_share
+from dynfuse.codegen.bodies.pairs import HalvesBody, PixelPairBody, PixelPairOutlierBody
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.cpu.rings import PixelRing, PlanarRing
 from dynfuse.codegen.cpu.steps import VARIANT_PENALTY, Band, Chunk, Range, Step, split
+from dynfuse.codegen.isa.relaxed import HALVES
 from dynfuse.codegen.isa.table import Atom, InstructionSet
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.tile import pixel_tile
@@ -19,9 +22,17 @@ from dynfuse.ir.types import ceil_div, item_size, round_up
 MULTIPLY_LATENCY = 4  # cycles
 TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's refill
 STREAM_RATE = 28  # bytes of weights that the L2 cache delivers in a cycle
-MOST_PIXELS, MOST_VECTORS = 14, 8  # of a tile
+MOST_PIXELS, MOST_VECTORS = 14, 6  # of a tile; with more vectors, compilers load each weight again for each pixel
+LOW_REGISTER_SLACK = 3  # a 16-bit lane operand must be in the lower half of the registers, so compilers need room
 LEAST_PREFETCHED = 16 << 10  # bytes of a step's weights
 PREFETCH_STRIDES = range(4, 129)  # bytes for each step: less hides too little to matter, and more cannot be hidden
+
+_BODIES = {  # by whether pixels are paired, and whether outliers are listed
+    (False, False): ContractionBody,
+    (False, True): OutlierBody,
+    (True, False): PixelPairBody,
+    (True, True): PixelPairOutlierBody,
+}
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,18 @@ class TileModel:
     words: int
     steps: int
     spare: int = 0  # vectors that ride along
+    paired: bool = False  # one multiply takes two pixels
+    unrolled: int = 1  # steps whose weights the compiler may load together
+    aligned: bool = True  # or else a vector of weights straddles two lines
 
     def tile(self, m: int, n: int) -> float:
-        isa, n = self.isa, n + self.spare
-        operands = n + (m if self.words > 1 else 1) + (not self.atom.accumulates)
+        isa, m, n = self.isa, round_up(m, 1 + self.paired), n + self.spare
+        operands = n * self.unrolled + (m if self.words > 1 else 1) + (not self.atom.accumulates)
+        operands += LOW_REGISTER_SLACK * self.atom.planar
         spilt = max(0, m * n + operands - isa.registers)
-        loads = m / self.words + n + 2 * spilt
+        loads = m / self.words + n * (2 - self.aligned) + 2 * spilt
         multiplies = m * n * self.atom.issue_slots / isa.multiplies_per_cycle
+        multiplies = multiplies / 2 + m / self.words / 2 if self.paired else multiplies
         step_bytes = n * isa.lanes * 4
         streamed = step_bytes / STREAM_RATE if self.steps * step_bytes > self.l1_bytes * 0.6 else 0
         step = max(multiplies, loads / 2, streamed, MULTIPLY_LATENCY) + loads / 16 + streamed / 16 + 4 * spilt
@@ -61,7 +77,7 @@ def best_tile(
 
 class ContractionStep(Step):
     atom: Atom
-    lists_outliers = False
+    lists_outliers = pairs_pixels = False
 
     @property
     def _groups(self) -> int:
@@ -94,35 +110,49 @@ class ContractionStep(Step):
                 yield group * outputs + start, count
 
     @cached_property
-    def _steps(self) -> int:
+    def _runs(self) -> tuple[int, int]:
+        """How many there are, and the steps of each."""
         assert self.stage.slides
         rows, columns = self.stage.slides
         depth = self.heavy.inputs[0].type.shape[-1] // self._groups
         runs, length = (rows.size, depth * columns.size) if self._whole_rows else (rows.size * columns.size, depth)
-        return runs * ceil_div(length, self.atom.k)
+        return runs, ceil_div(length, self.atom.k)
 
     def choose_tile(self, multiple: int) -> None:
         needed, wished = ceil_div(self.channels // self._groups, self.lanes), self._wished_vectors
         pixels = tuple(self._allowed_pixels(MOST_PIXELS, multiple))
-        vectors = (min(wished, needed),) if wished else tuple(range(1, min(needed, MOST_VECTORS) + 1))
+        most = min(needed, MOST_VECTORS if self.width > 1 else 2 * MULTIPLY_LATENCY)
+        vectors = (min(wished, needed),) if wished else tuple(range(1, most + 1))
+        runs, steps = self._runs
+        model = TileModel(
+            self.isa,
+            self.cpu.l1_bytes,
+            self.atom,
+            self._words,
+            runs * steps,
+            unrolled=steps if steps <= LONGEST_UNROLLED and self._words == 1 else 1,
+            aligned=has_packed_weights(self.heavy),
+        )
+        can_pair = self.atom.k == 4 and self._words > 1 and steps % 2 == 0 and self.isa.row("dot_pixel_pairs", "", 4)
+        has_excess = weight_excess(self.heavy, self.atom) is not None
+        outliers = min(outlier_share(self.heavy), 1) if has_excess else 0
 
-        def best(spare: int) -> tuple[float, int, int]:
-            model = TileModel(self.isa, self.cpu.l1_bytes, self.atom, self._words, self._steps, spare)
-            return best_tile(model, self.width, needed, pixels, vectors)
+        def choice(model: TileModel) -> tuple[float, int, int, bool, bool]:
+            cycles, m, n = best_tile(model, self.width, needed, pixels, vectors)
+            extra_steps = 0 if model.spare else 1 - (1 - outliers) ** (n * self.lanes * self.atom.k)
+            return cycles * (1 + extra_steps), m, n, model.paired, has_excess and not model.spare
 
-        cycles, self.pixels, self.vectors = best(spare=0)
-        if weight_excess(self.heavy, self.atom) is not None:
-            cycles *= 2 - (1 - min(outlier_share(self.heavy), 1)) ** (self.chunk * self.atom.k)
-            self.lists_outliers = cycles <= best(spare=1)[0]
-            if not self.lists_outliers:
-                cycles, self.pixels, self.vectors = best(spare=1)
+        others = [replace(model, paired=True)] * bool(can_pair) + [replace(model, spare=1)] * has_excess
+        cycles, self.pixels, self.vectors, self.pairs_pixels, self.lists_outliers = min(map(choice, [model, *others]))
         self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
+        if self.pairs_pixels:
+            self.atom = replace(self.atom, instruction="smmla")
 
     def _cycles_per_vector(self) -> float:
         return self._cycles
 
     def begin(self, band: Band) -> None:
-        kind = OutlierBody if self.lists_outliers else ContractionBody
+        kind = HalvesBody if self.atom == HALVES else _BODIES[self.pairs_pixels, self.lists_outliers]
         self.body = kind(band.memory, self.heavy, self.atom, self.lanes, self.chunk, self._words, self._whole_rows)
 
     def prefetch(self, start: Index, tile: Index, tiles: int, skipped: Index | int = 0) -> None:
@@ -133,7 +163,7 @@ class ContractionStep(Step):
         """
         stride = round_up(ceil_div(self.body.step_bytes, tiles), item_size(self.atom.w))
         if has_packed_weights(self.heavy) and self.weight_bytes >= LEAST_PREFETCHED and stride in PREFETCH_STRIDES:
-            self.body.ahead = start + (tile * self._steps - skipped) * stride, stride
+            self.body.ahead = start + (tile * math.prod(self._runs) - skipped) * stride, stride
 
     def emit(self, band: Band, chunk: Chunk) -> None:
         body, per_row = self.body, ceil_div(self.width, self.pixels)

@@ -11,6 +11,7 @@ import numpy as np
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.reductions import Row, finish_row
+from dynfuse.codegen.builder import Builder
 from dynfuse.codegen.cpu.steps import OPERATIONS_PER_MAP
 from dynfuse.codegen.cpu.streaming import FAR_RATE
 from dynfuse.codegen.cpu.work import Work
@@ -21,15 +22,17 @@ from dynfuse.codegen.memory import Memory, Stored
 from dynfuse.codegen.storage import Encoding, Piece
 from dynfuse.codegen.sweeps import SLOW_ACCESS
 from dynfuse.codegen.tile import Cell, Tile, Values, lane
-from dynfuse.codegen.values import Value, as_bits, as_float, convert, splat
+from dynfuse.codegen.values import Value, as_bits, as_float, convert, extreme, splat
 from dynfuse.ir.components.base import Family
+from dynfuse.ir.components.reductions import ArgMax
 from dynfuse.ir.components.stencils import Resize
 from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import Kind
-from dynfuse.ir.types import Array, ceil_div, working_dtype
+from dynfuse.ir.types import BYTES, Array, ceil_div, working_dtype
 from dynfuse.ir.units import Stage, Unit, needs_scalars
 
 BLEND_OPERATIONS, REDUCTION_OPERATIONS = 14, 5  # for each vector
+MOST_RANKED = 1 << 16  # channels
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,23 @@ class Channels:
         ((cell,),), ((value,),) = tile, values
         piece = Piece(cell.position[-1] * cell.lanes, splat(value, cell.lanes), cell.lanes)
         storage.store(self.pointer, Encoding(self.pointer.dtype), [piece])
+
+
+class Leader:
+    """An argmax of bytes as the channels go by: the greatest key, which is a value above its channel's rank."""
+
+    def __init__(self, b: Builder, argmax: ArgMax, lanes: int) -> None:
+        self.b, self.flip = b, 0 if argmax.last else MOST_RANKED - 1
+        self.key = b.variable(splat(b.literal(-(2**31), "int32"), lanes), "leader")
+
+    def store(self, tile: Tile, values: Values) -> None:
+        ((cell,),), ((value,),) = tile, values
+        rank = convert(self.b.scalar(cell.position[-1]), "int32") ^ self.flip
+        self.b.assign(self.key, extreme("maximum", self.key, value << 16 | rank))
+
+    @property
+    def channel(self) -> Value:
+        return (self.key ^ self.flip) & MOST_RANKED - 1
 
 
 @dataclass
@@ -95,29 +115,36 @@ class Enlargement:
         return f"It makes {self.lanes} pixels of one channel at a time, from source rows that it keeps as planes."
 
     def emit(self, memory: Memory) -> None:
-        b, (resizing, *reducing), scratch = memory.b, self.unit.stages, memory.b.name("(char *)scratch", Kind("uint8"))
+        blends_floats = self.sides == 2 and self.x.dtype == "uint8"
+        planes = _scratch(memory, "float32" if blends_floats else working_dtype(self.x.dtype), 0, "planes")
+        for image, y, down in self._rows(memory, planes):
+            for start, count in memory.b.tiles("x", self.width, self.lanes):
+                pixels = Cell((image, y, start + lane(count), Index()), self.lanes, count)
+                self._emit_pixels(memory, pixels, self._blender(memory, planes, start, down))
 
-        def pointer(dtype: str, offset: int, label: str) -> Value:
-            return b.declare("pointer", scratch, kind=Kind(dtype, 1, "global", True), n=offset, label=label)
+    def _emit_pixels(self, memory: Memory, pixels: Cell, blend: Callable[[Cell], Value]) -> None:
+        resizing, last = self.unit.stages[0], self.unit.stages[-1]
 
         def sinks(stage: Stage) -> Sinks:
             return [(x, Stored(memory, x)) for x in stage.tensors if x in self.unit.stored]
 
-        blends_floats = self.sides == 2 and self.x.dtype == "uint8"
-        planes = pointer("float32" if blends_floats else working_dtype(self.x.dtype), 0, "planes")
-        feeds = [stage.feed for stage in reducing if stage.feed]
-        between = [(x, Channels(pointer(working_dtype(x.dtype), self.planes_bytes, "channels"))) for x in feeds]
-        for image, y, down in self._rows(memory, planes):
-            for start, count in b.tiles("x", self.width, self.lanes):
-                pixels = Cell((image, y, start + lane(count), Index()), self.lanes, count)
-                blend = self._blender(memory, planes, start, down)
-                for channel in b.loop("channel", 0, self.channels):
-                    cell = pixels.at(*pixels.position[:3], channel)
-                    finish_tile(memory, resizing, [[cell]], [[blend(cell)]], [*sinks(resizing), *between])
-                for stage, (_, channels) in zip(reducing, between, strict=True):
-                    row = Row(memory, stage.tensors[0], channels, pixels, 1)
-                    row.is_turned = False  # each lane has a pixel of its own already
-                    finish_row(row, stage, sinks(stage))
+        def resize_into(further: Sinks) -> None:
+            for channel in memory.b.loop("channel", 0, self.channels):
+                cell = pixels.at(*pixels.position[:3], channel)
+                finish_tile(memory, resizing, [[cell]], [[blend(cell)]], [*sinks(resizing), *further])
+
+        reduction, feed = last.tensors[0], last.feed
+        if feed is None:
+            resize_into([])
+        elif isinstance(reduction.component, ArgMax) and feed.dtype in BYTES and self.channels <= MOST_RANKED:
+            resize_into([(feed, leader := Leader(memory.b, reduction.component, self.lanes))])
+            finish_tile(memory, last, [[pixels]], [[leader.channel]], sinks(last))
+        else:
+            channels = Channels(_scratch(memory, working_dtype(feed.dtype), self.planes_bytes, "channels"))
+            resize_into([(feed, channels)])
+            row = Row(memory, reduction, channels, pixels, 1)
+            row.is_turned = False  # each lane has a pixel of its own already
+            finish_row(row, last, sinks(last))
 
     def _rows(self, memory: Memory, planes: Value) -> Iterator[tuple[Index, Index, Value]]:
         """Each image, row and the lower source row's share, with the source rows in `planes`."""
@@ -154,6 +181,11 @@ class Enlargement:
             return m.value(self.resize.blend(m, self.x.dtype, [*corners], down, right))
 
         return blend
+
+
+def _scratch(memory: Memory, dtype: str, offset: int, label: str) -> Value:
+    base = memory.b.name("(char *)scratch", Kind("uint8"))
+    return memory.b.declare("pointer", base, kind=Kind(dtype, 1, "global", True), n=offset, label=label)
 
 
 def _permuted(x: Value, places: Value) -> Value:

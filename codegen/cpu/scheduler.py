@@ -11,6 +11,7 @@ from dynfuse.codegen.cpu.steps import Step
 from dynfuse.codegen.cpu.streaming import Stream
 from dynfuse.codegen.cpu.work import THREAD_WEIGHTS
 from dynfuse.codegen.drafts import Tiling, draft
+from dynfuse.codegen.isa.relaxed import relaxed
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory
 from dynfuse.ir.components.base import Family
@@ -57,8 +58,10 @@ class CpuScheduler:
         return plan if isinstance(plan, Declined) else plan.cost + LAUNCH_CYCLES * sum(THREAD_WEIGHTS.values())
 
     def write(self, unit: Unit) -> Draft:
-        plan, memory = self._plan(unit), Memory(self.layout, unit.stored)
+        plan = self._plan(unit)
         assert not isinstance(plan, Declined)
+        is_relaxed = any(step.wishes.relaxed for step in plan.steps)
+        memory = Memory(replace(self.layout, isa=relaxed(self.layout.isa)) if is_relaxed else self.layout, unit.stored)
         plan.emit(memory)
         tilings = {step.stage: Tiling(step.describe(), step.atom, step.pixels, step.vectors) for step in plan.steps}
         notes = [note for step in plan.steps for note in self._notes(step)]

@@ -51,8 +51,8 @@ class WinogradStep(ContractionStep):
         return self.heavy.inputs[0].type.shape[-1]
 
     @functools.cached_property
-    def _steps(self) -> int:
-        return self._depth
+    def _runs(self) -> tuple[int, int]:
+        return 1, self._depth
 
     @property
     def _per_row(self) -> int:

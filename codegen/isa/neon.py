@@ -1,4 +1,4 @@
-"""AArch64 NEON: ARMv8.0, and with the dot product."""
+"""AArch64 NEON: ARMv8.0, and with the dot product, the int8 matrix product and half-precision arithmetic."""
 
 from dynfuse.codegen.isa.c import FUSED_SCALARS, VECTOR_OPERATORS
 from dynfuse.codegen.isa.table import Atom, InstructionSet, rows
@@ -72,8 +72,9 @@ _BASE = {
     "clip_bytes:int8": "vminq_s8(vmaxq_s8((int8x16_t){a}, (int8x16_t){b}), (int8x16_t){c})",
     "interleave_bytes": "const uint8x16_t order = {{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}}; "
     "vqtbl1q_s8((int8x16_t){a}, order)",
-    "dot_pairs_lane": "const int16x8_t x = (int16x8_t){a}, w = (int16x8_t){b}; "
-    "vmlal_high_laneq_s16(vmlal_laneq_s16({c}, vget_low_s16(w), x, 2 * {n}), w, x, 2 * {n} + 1)",
+    # In assembly, here and for smmla, since GCC copies the sums from register to register around the intrinsics.
+    "dot_pairs_lane": '__asm__("smlal %0.4s, %1.4h, %2.h[2 * {n}]\\n\\tsmlal2 %0.4s, %1.8h, %2.h[2 * {n} + 1]" '
+    ': "+&w"({c}) : "w"({b}), "x"({a})); {c}',
 }
 
 _DOT = {
@@ -81,13 +82,27 @@ _DOT = {
     "dot_bytes_lane": "vdotq_laneq_s32({c}, (int8x16_t){b}, (int8x16_t){a}, {n})",
 }
 
+_MATRIX = {
+    "dot_pixel_pairs": '__asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"({c}) : "w"({a}), "w"({b})); {c}',
+    "join_halves": "vzip{n}q_s64((int64x2_t){a}, (int64x2_t){b})",
+}
+
+_HALVES = {
+    "dot_halves": "vfmaq_f16((float16x8_t){c}, (float16x8_t){a}, (float16x8_t){b})",
+    "add_halves": "const float16x8_t sums = (float16x8_t){a}; "
+    "vpaddq_f32(vcvt_f32_f16(vget_low_f16(sums)), vcvt_high_f32_f16(sums))",
+}
+
+# feature: (the compiler's name for it, its rows)
+_EXTENSIONS = {"asimddp": ("dotprod", _DOT), "i8mm": ("i8mm", _MATRIX), "asimdhp": ("fp16", _HALVES)}
+
 SDOT = Atom("dot_bytes", "sdot", "int8", "int8", k=4)
 SMLAL = Atom("dot_pairs", "smlal", "int16", "int16", k=2, issue_slots=2, planar=True)
 
 # GCC's first scheduling pass moves a tile's loads to the top of its loop, and then spills them.
 _PREAMBLE = """#if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC target("arch={architecture}")
-#pragma GCC optimize("no-schedule-insns", "fp-contract=off", "wrapv", "no-strict-aliasing")
+#pragma GCC optimize("no-schedule-insns", "no-tree-ter", "fp-contract=off", "wrapv", "no-strict-aliasing")
 #endif
 #include <arm_neon.h>
 
@@ -98,18 +113,19 @@ typedef int32x4_t maskx4;"""
 
 
 def neon(present: frozenset[str]) -> InstructionSet:
-    dot = "asimddp" in present
-    architecture = "armv8.2-a+dotprod" if dot else "armv8-a"
+    extensions = [name for name in _EXTENSIONS if {name, "asimddp"} <= present]
+    architecture = "+".join(["armv8.2-a" if extensions else "armv8-a", *(_EXTENSIONS[name][0] for name in extensions)])
+    texts = _BASE | {key: text for name in extensions for key, text in _EXTENSIONS[name][1].items()}
     return InstructionSet(
         name="NEON",
         lanes=4,
         registers=32,
         scalar_rows=FUSED_SCALARS,
-        vector_rows=VECTOR_OPERATORS | rows(_BASE | (_DOT if dot else {}), functions=True),
+        vector_rows=VECTOR_OPERATORS | rows(texts, functions=True),
         preamble=_PREAMBLE.format(architecture=architecture),
-        byte_atom=SDOT if dot else SMLAL,
+        byte_atom=SDOT if extensions else SMLAL,
         words_per_load=4,
         operations_per_cycle=2,
-        flags=(f"-march={architecture}",) if dot else (),
-        features=frozenset({"asimd", "asimddp"} if dot else {"asimd"}),
+        flags=(f"-march={architecture}",) if extensions else (),
+        features=frozenset({"asimd", *extensions}),
     )

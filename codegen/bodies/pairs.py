@@ -1,0 +1,72 @@
+"""Contractions whose sums are held in pairs while they accumulate: of pixels, or of half-precision numbers."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dynfuse.codegen.bodies.contraction import ContractionBody, Tap
+from dynfuse.codegen.bodies.outliers import OutlierBody
+from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.tile import Cell, Source, Tile, Values, lane
+from dynfuse.codegen.values import Value, splat
+from dynfuse.ir.index import Index
+
+
+class PixelPairBody(ContractionBody):
+    """For a multiply of 2 pixels by 2 channels over two steps, as Arm's smmla is. A run has an even number of steps.
+
+    Of two pixels' sums, the first holds a vector's lower channels for both pixels, and the second its upper ones.
+    """
+
+    @cached_property
+    def _packed_weights(self) -> Value:
+        """Of two steps, likewise, the first holds the lower channels for both steps."""
+        packed = self.interleaved(self.blocks())
+        split = packed.reshape(len(packed), -1, 2, packed.shape[2], 2, 2, self.atom.k)
+        paired = np.ascontiguousarray(split.transpose(0, 1, 4, 3, 5, 2, 6))
+        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
+
+    def accumulate(
+        self, tile: Tile, sums: Sums, source: Source, part: tuple[Index, int] | None = None, unroll: int = 1
+    ) -> None:
+        if len(tile) % 2:
+            tile, sums = [*tile, tile[-1]], [*sums, [self.b.variable(total, "spare") for total in sums[-1]]]
+        self._swap_halves(sums)
+        super().accumulate(tile, sums, source, part, unroll)
+        self._swap_halves(sums)
+
+    def _swap_halves(self, sums: Sums) -> None:
+        for upper, lower in zip(sums[::2], sums[1::2], strict=True):
+            for pair in zip(upper, lower, strict=True):
+                halves = [self.b.op("join_halves", *pair, n=half) for half in (1, 2)]
+                for total, value in zip(pair, halves, strict=True):
+                    self.b.assign(total, value)
+
+    def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
+        self.prefetch(tap, first, count)
+        channels = (first + lane(count)) * self.atom.k
+        words = [source.words(Cell(self.input_position(cells[0], tap, channels), self.words, count)) for cells in tile]
+        pairs = list(zip(words[::2], words[1::2], strict=True))
+        joined = [[self.b.op("join_halves", *pair, n=half + 1) for pair in pairs] for half in range(count // 2)]
+        for done in range(count):
+            for v, w in enumerate(self._weights(tile[0], tap, first + done)):
+                for x, row in zip(joined[done // 2], sums[done % 2 :: 2], strict=True):
+                    self.b.assign(row[v], self.b.op("dot_pixel_pairs", x, w, row[v]))
+
+
+class PixelPairOutlierBody(OutlierBody, PixelPairBody):
+    """The outliers' steps come after the sums are apart again."""
+
+
+class HalvesBody(ContractionBody):
+    """Each lane holds two float16 sums, of the even and of the odd products. Only relaxed maths allows it."""
+
+    def start(self, tile: Tile) -> Sums:
+        zero = splat(self.b.literal(0, "float32"), self.lanes)
+        return [[self.b.variable(zero, f"sum{p}_{v}") for v in range(len(cells))] for p, cells in enumerate(tile)]
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
+        return [
+            [self.b.op("add_halves", total) + self.first_sum(cell) for cell, total in zip(cells, row, strict=True)]
+            for cells, row in zip(tile, sums, strict=True)
+        ]
