@@ -143,9 +143,11 @@ class Builder:
         barriers = self._barriers
         with self._inside(branch := If(condition)):
             yield
-            # PoCL miscompiles what follows a branch's last barrier: it takes the first work item's path for all.
+            # PoCL miscompiles a branch that holds a barrier, unless one stands on each side of its end.
             if self._barriers > barriers and getattr(branch.body[-1], "op", "") != "barrier":
                 self.effect("barrier")
+        if self._barriers > barriers:
+            self.effect("barrier")
 
     def tiles(
         self, label: str, total: int, size: int, part: tuple[Index, Index] | None = None, unroll: int | None = 1

@@ -4,6 +4,8 @@ import pytest
 from comparison import check, check_sanitized
 from example import Example, floats, integers, side_by_side
 
+import dynfuse as df
+
 CASES = []
 
 
@@ -34,6 +36,20 @@ def an_argmax_across_lanes_is_cast_from_int64(g):
     g.output(g.cast(g.argmax(g.given(integers(0, (8, 19, 32), "uint8")), 1), "uint8", saturate=True))
 
 
+@case
+def a_branch_with_a_barrier_on_pocl(g):
+    g.output(g.pool2d(g.resize(g.given(floats(0, (1, 5, 16, 31))), (5, 3)), "sum", (5, 2), stride=1))
+
+
+@case
+def two_branches_with_barriers_on_pocl(g):
+    x = g.given(integers(0, (1, 10, 8, 4), "int8"), df.Quant(0.015625))
+    y = g.conv2d(x, g.given(integers(1, (31, 1, 1, 4), "int8"), df.Quant(0.004)))
+    filters = g.given(integers(2, (3, 3, 31), "int8"), df.Quant(0.004, -125))
+    g.output(g.depthwise_conv2d(g.quantize(y, df.Quant(0.02, -128), "int8"), filters, stride=2, padding="same"))
+
+
+@pytest.mark.parametrize("target", ["cpu", "avx2", "neon", "opencl", "opencl:mali-g78"], indirect=True)
 def test_they_match_the_reference(target):
     check(side_by_side(CASES), target, fuse=True, threads=(3,))
 
