@@ -37,7 +37,8 @@ class _Launch:
         self.kernel = kernel
         self.handle = cl.Kernel(built, kernel.symbol)
         limit = self.handle.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
-        if limit < kernel.local_size:
+        # NVIDIA's driver answers 256 whatever the kernel, and those kernels have a register limit that makes them fit.
+        if limit < kernel.local_size and "maxrregcount" not in "".join(kernel.options):
             problem = WorkGroupTooLarge(f"{kernel.name!r} has groups of {kernel.local_size}, but only {limit} can run")
             problem.limit = limit
             raise problem

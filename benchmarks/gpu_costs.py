@@ -68,7 +68,7 @@ def likely_units(arguments, random):
 
 
 def nearby_plan(scheduler, unit, random):
-    shaken = {name: getattr(NVIDIA, name) * random.lognormal(0, 0.4) for name in FITTED if name != "overlap"}
+    shaken = {name: getattr(NVIDIA, name) * random.lognormal(0, 0.4) for name in FITTED if name not in ("overlap", "register_factor")}
 
     class Noisy(Costs):
         def turn(self, *arguments):
@@ -104,7 +104,7 @@ def measure_one(job):
                 continue
             seen.add(repr(record))
             draft = scheduler.written(unit, plan)
-            built = device.build(sources.joined([draft.kernel]), ["-cl-nv-verbose"] * device.is_gpu)
+            built = device.build(sources.joined([draft.kernel]), [*draft.kernel.options, "-cl-nv-verbose"])
             record["log"] = " ".join(x for x in built.get_build_info(device.device, cl.program_build_info.LOG).splitlines() if "registers" in x or "spill" in x)
             ready.append((record, draft, cl.Kernel(built, draft.kernel.symbol)))
         with open(f"{out}.lock", "w") as lock:

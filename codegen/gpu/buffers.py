@@ -1,5 +1,6 @@
 """Local memory between two phases: a Sink for one, and a Source for the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynfuse.codegen import storage
@@ -34,6 +35,8 @@ class LocalBuffer:
         self.b, self.first_channel = self.team.b, Index()
         self.planes, size = ceil_div(self.width, self.pitch), self.encoding.size
         self.plane = round_up(self.area.pixels * self.pitch, BANK_BYTES // size) + self.pitch
+        if self.planes == 2 and 4 * self.pitch * size == BANK_BYTES:  # which leaves room for a pixel an odd step away
+            self.plane += self.pitch
         length = (self.planes - 1) * self.plane + (self.area.pixels + self.slack) * self.pitch
         self.length = round_up(length, 16 // size)
         self.pointer = self.team.local(self.encoding.dtype, self.length, "tile")
@@ -57,16 +60,26 @@ class LocalBuffer:
     def words(self, cell: Cell) -> Value:
         return storage.load_words(self.pointer, self._offset(cell), cell.lanes, cell.count)
 
+    def _piece(self, cell: Cell, value: Value) -> Piece:
+        is_whole_pixel = cell.count == self.width and cell.lanes <= self.pitch
+        count = cell.lanes if is_whole_pixel else cell.count
+        return Piece(self._offset(cell), zero_filled(value, cell.count, cell.lanes), count)
+
+    def _words(self, piece: Piece) -> Value | None:
+        offset, value, count = piece
+        is_whole = count == value.lanes and offset.is_multiple_of(count)
+        return narrowed(value, self.encoding) if is_whole and self.b.has("narrow", value, self.encoding.dtype) else None
+
+    def prepare(self, cells: Sequence[Cell], row: Sequence[Value]) -> None:
+        """Do now what can be done before `store`. A condition around a store alone needs no branch."""
+        for piece in map(self._piece, cells, row):
+            self.b.address(self.pointer, piece.offset)
+            self._words(piece)
+
     def store(self, tile: Tile, values: Values) -> None:
         for cells, row in zip(tile, values, strict=True):
-            for cell, value in zip(cells, row, strict=True):
-                is_whole_pixel = cell.count == self.width and cell.lanes <= self.pitch
-                count = cell.lanes if is_whole_pixel else cell.count
-                self._store(self._offset(cell), zero_filled(value, cell.count, cell.lanes), count)
-
-    def _store(self, offset: Index, value: Value, count: int) -> None:
-        b = self.b
-        if count == value.lanes and offset.is_multiple_of(count) and b.has("narrow", value, self.encoding.dtype):
-            b.effect("store_aligned", b.address(self.pointer, offset), narrowed(value, self.encoding), variant="word")
-        else:
-            storage.store(self.pointer, self.encoding, [Piece(offset, value, count)])
+            for piece in map(self._piece, cells, row):
+                if (words := self._words(piece)) is not None:
+                    self.b.effect("store_aligned", self.b.address(self.pointer, piece.offset), words, variant="word")
+                else:
+                    storage.store(self.pointer, self.encoding, [piece])

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from dynfuse.codegen.bodies.contraction import ContractionBody
-from dynfuse.codegen.bodies.mma import QUAD, ROWS, WARP, MatrixBody, piece_words
+from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Vector, Work
@@ -82,10 +82,12 @@ class ContractionPhase(Phase):
         x_lines = np.maximum(1, 32 / across * (words / 32 if self.reads_local else 0.5)) / words
         lines = m * x_lines + np.maximum(1, weight_words * across / 32)
         waits = np.ceil(steps / words / self._unroll(item))
-        return Work(steps * each, steps * lines, waits, m * n + words * (m + n) + m)
+        return Work(
+            steps * each, steps * lines, waits, m * n + words * (m + n), places=m * (1 if self.reads_local else 3)
+        )
 
     def _tile(self, job: Job) -> Tile:
-        return job.tile(near=not self.reads_local)
+        return job._replace(spots=job.loaded or job.spots).tile(near=not self.reads_local)
 
     @cached_property
     def _bodies(self) -> dict[DeviceMemory, ContractionBody]:
@@ -124,6 +126,7 @@ class MatrixPhase(ContractionPhase):
 
     together = WARP
     plane_bytes = 32
+    stored_bytes = 32
     unrolled_rounds = 4
 
     @cached_property
@@ -143,72 +146,72 @@ class MatrixPhase(ContractionPhase):
 
     def items(self) -> list[Item]:
         wished, pixels = self.wishes, math.prod(self.extent)
-        shapes = [(lanes * count, lanes) for lanes in (8, 4, 2) for count in (1, 2, 3, 5) if lanes * count <= 24]
         shapes = [
             (n, lanes)
-            for n, lanes in shapes
-            if self.channels % lanes == 0 and (lanes == 8 or n % (2 * lanes) or self.channels % (2 * lanes))
+            for n in (2, 4, 6, 8, 10, 12, 16)
+            for lanes in [math.gcd(n, self.channels, 8)]
+            if lanes > 1 and QUADS * (n - lanes) < self.channels and wished.channels in (None, n)
         ]
-        shapes = [
-            (n, lanes) for n, lanes in shapes if QUAD * (n - lanes) < self.channels and wished.channels in (None, n)
+        heights = [
+            m for m in (2, 4, 6, 8, 14, 16) if wished.pixels == m or (not wished.pixels and QUAD * (m - 2) < pixels)
         ]
-        heights = [m for m in (2, 4, 8) if wished.pixels in (None, m) and (wished.pixels or ROWS * m < 2 * pixels + 16)]
         splits = self._splits(ceil_div(self.taps * self.depth, QUAD * self._words * self.atom.k), 16)
         items = [Item(1, m, n, lanes, split) for m in heights for n, lanes in shapes for split in splits]
         return [item for item in items if item.columns * item.channels <= (128 if item.split == 1 else 32)]
 
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
-        return ceil_div(math.prod(size), ROWS * item.columns), ceil_div(width, QUAD * item.channels)
+        return ceil_div(math.prod(size), QUAD * item.columns), ceil_div(width, QUADS * item.channels)
 
     def is_even(self, item: Item, width: Numbers) -> Numbers:
         return True
 
     def least_store_lines(self, is_global: bool) -> int:
-        return ROWS // 2 if is_global else 1
+        return QUAD if is_global else 1
 
     def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
-        return chunk % (QUAD * item.lanes) == 0
+        return chunk % (QUADS * item.lanes) == 0
 
     def _unroll(self, item: Item) -> Numbers:
-        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.columns + item.channels // 2)), 1, 8)
+        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.columns // 2 + item.channels)), 1, 8)
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
-        assert self.stage.slides
-        m, blocks = item.columns, item.channels / 2
+        loaded, blocks = item.columns / 2, item.channels / 2
         pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
-        steps, products = pairs * 2 / self._words, pairs * m / 2 * blocks
-        is_gathered = not self.reads_local and (
-            self.depth % (2 * self.atom.k) or self.layout.stride(self.heavy.inputs[0], -1) != 1
-        )
-        addressing = 40 if is_gathered else 1 if self.reads_local or self.taps == 1 else 5
-        x_lines = (
-            2 * pairs
-            if self.reads_local
-            else np.maximum(2 * pairs, steps * min(8, self.depth * self.operand.size / 16))
-        )
+        steps, products = pairs * 2 / self._words, pairs * loaded * blocks
+        is_whole = self.depth % (2 * self.atom.k) == 0 and self.layout.stride(self.heavy.inputs[0], -1) == 1
+        addressing = 1 if self.reads_local else 40 if not is_whole else 1 if self.taps == 1 else 5
+        scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
         return Work(
-            steps * (m * addressing + blocks) + products + 2 * pairs * m,
-            m * x_lines * (4 if is_gathered else 1) + 2 * pairs * blocks,
+            steps * loaded * addressing + (pairs + 1) * blocks + products,
+            loaded * np.maximum(2 * pairs, steps * scattered) + (4 * pairs + 1) * blocks,
             np.ceil(steps / self._unroll(item)),
-            m * item.channels + np.minimum(steps, 2) * self._words * (m + blocks) + 2 * m,
+            item.columns * item.channels + np.minimum(steps, 2) * self._words * (loaded + item.channels),
             products,
+            places=item.columns + loaded * (2 if not self.reads_local else self.taps > 1),
         )
 
     def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
-        b, item, thread = site.team.b, site.item, site.team.thread
+        b, item, thread = site.team.b, site.item, site.team.in_warp
         down, across = (b.let("item", at) for at in unravel(number, self.item_counts(item, site.area.size, chunk[1])))
-        quad, own = b.let("quad", thread % WARP // QUAD), b.let("in_quad", thread % QUAD)
-        spots = [self._numbered_spot(site.area, (down * item.columns + n) * ROWS + quad) for n in range(item.columns)]
+        quad, own = b.let("quad", thread // QUAD), b.let("in_quad", thread % QUAD)
+        # Which pixel each column of a product is. Those that are stored at once, or else loaded, are best neighbours.
+        held = (own, own + QUAD) if site.fills_local else (own * 2, own * 2 + 1)
+        loaded = b.let("loaded", quad // 2 + quad % 2 * QUAD) if site.fills_local else quad
+        firsts = [(down * (item.columns // 2) + n) * QUADS for n in range(item.columns // 2)]
         count, last = item.channels // item.lanes, chunk[1] // item.lanes - 1
-        places = [(across * count + n) * QUAD + own for n in range(count)]
-        starts = [chunk[0] + minimum(at, last) * item.lanes + lane(item.lanes) for at in places]
+        places = [(across * count + n) * QUADS + quad for n in range(count)]
         yield Job(
-            spots, [Vector(x, item.lanes, (last - at,)) for x, at in zip(starts, places, strict=True)], item.lanes
+            [self._numbered_spot(site.area, first + at) for first in firsts for at in held],
+            [
+                Vector(chunk[0] + minimum(at, last) * item.lanes + lane(item.lanes), item.lanes, (last - at,))
+                for at in places
+            ],
+            item.lanes,
+            loaded=[self._numbered_spot(site.area, first + loaded) for first in firsts],
         )
 
     def _new_body(self, site: Site) -> MatrixBody:
-        thread = site.team.b.let("in_warp", site.team.thread % WARP)
-        return MatrixBody(site.memory, self.heavy, self.atom, site.item.lanes, site.span, thread)
+        return MatrixBody(site.memory, self.heavy, self.atom, site.item.lanes, site.span, site.team.in_warp)
 
     def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
         body, part = self._body(site), part or (Index(), self.depth)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,6 @@ from dynfuse.codegen.gpu.phase import Item, Numbers, Phase
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.types import item_size
 
-SPARE_REGISTERS = 24  # for indices and pointers
-ITEM_INSTRUCTIONS = 20  # to find an item's place
 UNEVEN_PENALTY = 1.05  # for a second copy of a phase's code, which takes cache and time to compile
 MOST_GROUPS_ON_A_UNIT = 32
 
@@ -31,6 +29,7 @@ class Tiling(NamedTuple):
     trips: Numbers
     block: Numbers
     threads: Numbers
+    registers: Numbers = 0  # the most that a thread may use, or 0 for what the model expects it to need
 
     @property
     def size(self) -> tuple[Numbers, ...]:
@@ -43,6 +42,7 @@ class Load(NamedTuple):
     busy: Numbers  # cycles of the compute unit, if it had plenty else to do
     latency: Numbers  # cycles, if it had nothing else
     registers: Numbers
+    kept: Numbers  # registers that it holds through the other phases too
     local_bytes: Numbers
     threads: Numbers  # that it has work for
     is_possible: Numbers
@@ -94,7 +94,7 @@ class Costs:
         """At most, for the one that this phase reads."""
         phase = self.routine.phases[number]
         pixel = up(self.width(number - 1) * phase.operand.size, 8) * 8
-        planes = up(pixel, phase.plane_bytes)
+        planes = up(pixel, min(32, phase.plane_bytes))
         return (math.prod(phase.fed_size(self.sizes[number])) + slack) * pixel + planes * (BANK_BYTES + 64)
 
     @cached_property
@@ -114,9 +114,13 @@ class Costs:
         store_lines = vectors * np.maximum(
             item.lanes * result_bytes / 4, phase.least_store_lines(number == len(self.routine.phases) - 1)
         )
-        ending = sums * (phase.finishing_cost + 0.5) + 2 * vectors + 4 * pixels + ITEM_INSTRUCTIONS
+        ending = sums * (phase.finishing_cost + 0.5) + vectors + pixels
+        # Where the rounds are unrolled, the compiler works out the addresses once, before the loop over chunks.
+        is_hoisted = (rounds <= phase.unrolled_rounds) & (calls > 1)
+        placing = (hw.item_instructions + hw.place_instructions * work.places) * np.where(is_hoisted, 1, calls)
+        kept = np.where(is_tail, sums, is_hoisted * rounds * work.places * hw.place_registers)
         ends = (1 if is_tail else calls) / item.split
-        instructions = calls * (work.instructions + is_split * (sums + ITEM_INSTRUCTIONS)) + ends * ending
+        instructions = calls * (work.instructions + is_split * (sums + hw.item_instructions)) + ends * ending + placing
         lines = calls * (work.lines + is_split * 2 * sums) + ends * store_lines
         busy = warps * self._overlapped(instructions * hw.issue, lines * hw.line, calls * work.products * hw.matrix)
         serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)
@@ -135,7 +139,9 @@ class Costs:
             local_bytes = local_bytes - self._buffer_bytes(number, 0)
         penalty = np.where(is_even & all_alike, 1, UNEVEN_PENALTY)
         needed = up(up(workers * item.split, rounds), max(hw.warp, phase.together)) * max(hw.warp, phase.together)
-        return Load(busy * penalty, latency * penalty, work.registers, local_bytes, needed, is_possible)
+        return Load(
+            busy * penalty, latency * penalty, work.registers - is_tail * sums, kept, local_bytes, needed, is_possible
+        )
 
     def _result_bytes(self, number: int) -> int:
         phases = self.routine.phases
@@ -143,36 +149,43 @@ class Costs:
             return phases[number + 1].operand.size
         return phases[number].layout.encoding(phases[number].stage.tensors[-1]).size
 
+    def _wanted(self, registers: Numbers) -> Numbers:
+        return registers * self.hardware.register_factor + self.hardware.spare_registers
+
+    def _allowed(self, resident: Numbers, threads: Numbers) -> Numbers:
+        """Registers for each thread. A unit's four parts each hold whole warps."""
+        hw = self.hardware
+        share = hw.registers / (up(resident * threads, 4 * hw.warp) * 4 * hw.warp) // 8 * 8
+        return np.where(self.tiling.registers > 0, self.tiling.registers, np.minimum(share, hw.registers_per_thread))
+
     def resident(self, registers: Numbers, local_bytes: Numbers, threads: Numbers) -> Numbers:
         """How many work-groups share a compute unit."""
         hw = self.hardware
-        registers = np.minimum(registers + SPARE_REGISTERS, hw.registers_per_thread)
+        wanted = np.minimum(self._wanted(registers), hw.registers_per_thread)
+        registers = np.where(self.tiling.registers > 0, np.minimum(self.tiling.registers, 1.3 * wanted), wanted)
         limits = hw.registers / (registers * threads), hw.local_bytes / (local_bytes + 1024), hw.threads / threads
         fitting = np.floor(np.minimum(np.minimum(limits[0], limits[1]), np.minimum(limits[2], MOST_GROUPS_ON_A_UNIT)))
         return np.maximum(1, np.minimum(fitting, up(self.groups, self.gpu.compute_units)))
 
     def turn(self, load: Load, resident: Numbers, registers: Numbers, threads: Numbers) -> Numbers:
         """A phase's cycles, for each work-group of those that take turns on a unit."""
-        available = np.minimum(self.hardware.registers_per_thread, self.hardware.registers / threads)
-        spilling = np.maximum(1, (registers + SPARE_REGISTERS) / available) ** 2
+        spilling = np.maximum(1, self._wanted(registers) / self._allowed(resident, threads)) ** self.hardware.spilling
         return spilling * self._overlapped(load.busy, load.latency / resident)
-
-    def kept_sums(self, items: Sequence[Item]) -> Numbers:
-        return items[-1].columns * items[-1].channels if self.routine.has_tail else 0
 
     def best_items(self) -> list[Item]:
         """The last phase chooses first, since the others have to make room for a tail's sums."""
         items: list[Item] = []
-        local_bytes = self.buffer_bytes
+        local_bytes, kept = self.buffer_bytes, 0
         for number, phase in reversed(list(enumerate(self.routine.phases))):
             load = self.load(number, phase.options)
-            registers = load.registers + (self.kept_sums(items) if items else 0)
+            registers = load.registers + load.kept + kept
             resident = self.resident(registers, local_bytes + load.local_bytes, self.tiling.threads)
             is_possible = load.is_possible & (local_bytes + load.local_bytes <= self.gpu.local_bytes)
             times = np.where(is_possible, self.turn(load, resident, registers, self.tiling.threads), np.inf)
             best = np.argmin(times, axis=1, keepdims=True)
             items.insert(0, Item(*(field[best] for field in phase.options)))
-            local_bytes = local_bytes + np.take_along_axis(np.broadcast_to(load.local_bytes, times.shape), best, 1)
+            more = [np.take_along_axis(np.broadcast_to(x, times.shape), best, 1) for x in (load.local_bytes, load.kept)]
+            local_bytes, kept = local_bytes + more[0], kept + more[1]
         return items
 
     def _fetched_bytes(self, number: int, phase: Phase) -> Numbers:
@@ -191,11 +204,10 @@ class Costs:
             fetched = fetched + pixels * channels * self._result_bytes(number)
         return fetched
 
-    def total(self, items: Sequence[Item]) -> tuple[Numbers, Numbers]:
-        """The kernel's cycles, and the threads that a work-group needs."""
+    def total(self, items: Sequence[Item]) -> tuple[Numbers, Tiling]:
+        """The kernel's cycles, and the tiling with just the threads and registers that it needs."""
         hw, loads = self.hardware, [self.load(number, item) for number, item in enumerate(items)]
-        kept = [self.kept_sums(items)] * (len(items) - 1) + [0]
-        registers = np.maximum.reduce(np.broadcast_arrays(*(x.registers + n for x, n in zip(loads, kept, strict=True))))
+        registers = reduce(np.maximum, (load.registers for load in loads)) + sum(load.kept for load in loads)
         threads = np.minimum(np.maximum.reduce([load.threads for load in loads]), self.tiling.threads)
         local_bytes = self.buffer_bytes + sum(load.local_bytes for load in loads)
         resident, each_unit = self.resident(registers, local_bytes, threads), up(self.groups, self.gpu.compute_units)
@@ -206,4 +218,5 @@ class Costs:
         cycles = self._overlapped((each_unit + last_wave) * turns, each_unit * fetched / hw.cache_rate, from_memory)
         cycles = cycles + hw.dispatch * self.groups / self.gpu.compute_units
         is_possible = np.logical_and.reduce([local_bytes <= self.gpu.local_bytes, *(x.is_possible for x in loads)])
-        return np.where(is_possible, cycles + hw.start, np.inf), threads
+        fitted = self.tiling._replace(threads=threads, registers=self._allowed(resident, threads))
+        return np.where(is_possible, cycles + hw.start, np.inf), fitted

@@ -141,7 +141,8 @@ class Group:
         )
         width = self.tiling.chunk if producer in self.routine.chunked else producer.channels
         grain, encoding = reader.grain(read, span), reader.operand
-        plane = max(reader.plane_bytes // encoding.size, grain, made.lanes)
+        plane_bytes = (reader.stage.is_channelwise and producer.stored_bytes) or reader.plane_bytes
+        plane = max(plane_bytes // encoding.size, grain, made.lanes)
         is_aligned = (
             not (plane % grain or plane % made.lanes or width % plane) and producer.groups == reader.groups == 1
         )

@@ -28,6 +28,12 @@ class Hardware:
     launch: float  # that the host takes for each kernel
     group_start: float = 500
     dispatch: float = 100
+    item_instructions: float = 20  # to find an item's place
+    place_instructions: float = 8  # for each address
+    place_registers: float = 1.0
+    spare_registers: float = 28  # for indices and pointers
+    register_factor: float = 1.0
+    spilling: float = 2.0  # the power of a shortage of registers that it slows a phase by
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
 
@@ -38,7 +44,7 @@ NVIDIA = Hardware(
     group_sizes=(64, 128, 256, 512),
     threads=2048,
     registers=65536,
-    registers_per_thread=230,
+    registers_per_thread=248,
     local_bytes=200 << 10,
     searches_tiles=True,
     issue=0.28,

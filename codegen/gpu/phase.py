@@ -11,6 +11,7 @@ import numpy as np
 
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.gpu.buffers import LocalBuffer
 from dynfuse.codegen.gpu.frame import Area, Frame
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.team import Team, tile_at
@@ -51,6 +52,7 @@ class Work(NamedTuple):
     waits: Numbers  # for global memory, one after another
     registers: Numbers
     products: Numbers = 0  # on tensor cores
+    places: Numbers = 2  # addresses that it works out one by one
 
 
 class Spot(NamedTuple):
@@ -74,6 +76,7 @@ class Job(NamedTuple):
     vectors: Sequence[Vector]
     lanes: int
     share: Index = Index()
+    loaded: Sequence[Spot] = ()  # the pixels whose input this thread loads, if they are not its own
 
     def tile(self, near: bool) -> Tile:
         pixels = (spot.near if near else spot.pixel for spot in self.spots)
@@ -92,6 +95,10 @@ class Site:
     sinks: Sinks
     span: int
 
+    @property
+    def fills_local(self) -> bool:
+        return any(isinstance(sink, LocalBuffer) for _, sink in self.sinks)
+
 
 @dataclass(eq=False)
 class Phase(ABC):
@@ -105,6 +112,7 @@ class Phase(ABC):
 
     together = 1  # threads that work on one item
     plane_bytes = 64  # of a pixel in the local buffer that it reads best, or more if its loads are wider
+    stored_bytes = 0  # of a pixel, if its threads store just that many at once
     unrolled_rounds = 1
 
     @property
@@ -309,6 +317,8 @@ class Guarded:
     def store(self, tile: Tile, values: Values) -> None:
         b = self.team.b
         for spot, cells, row in zip(self.job.spots, self.job.tile(near=False), values, strict=True):
+            if isinstance(self.sink, LocalBuffer):
+                self.sink.prepare(cells, row)
             for _ in b.provided(*spot.margins):
                 for vector, cell, value in zip(self.job.vectors, cells, row, strict=True):
                     for _ in b.provided(*vector.margins):

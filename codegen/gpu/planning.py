@@ -75,7 +75,7 @@ def tilings(routine: Routine, gpu: Gpu, hardware: Hardware) -> Tiling:
     threads = [size for size in hardware.group_sizes if size <= gpu.max_work_group] or [gpu.max_work_group]
     channels = [(chunk, *share) for chunk in _chunks(routine) for share in _shares(routine, chunk)]
     table = np.array(
-        [(*size, *own, count) for size, own, count in product(_sizes(routine), channels, threads)], np.float64
+        [(*size, *own, count, 0) for size, own, count in product(_sizes(routine), channels, threads)], np.float64
     )
     fits = Costs(routine, Tiling(*table.T), gpu, hardware, 0).buffer_bytes <= gpu.local_bytes
     return Tiling(*table[fits].T[:, :, None])
@@ -90,10 +90,10 @@ def plans(routines: Sequence[Routine], gpu: Gpu, hardware: Hardware, traffic: in
             continue
         costs = Costs(routine, ways, gpu, hardware, traffic)
         items = costs.best_items()
-        cycles, threads = costs.total(items)
+        cycles, fitted = costs.total(items)
         for row in np.argsort(cycles[:, 0], kind="stable")[:count]:
             if np.isfinite(cycles[row, 0]):
-                tiling = Tiling(*(int(field[row, 0]) for field in ways._replace(threads=threads)))
+                tiling = Tiling(*(int(field[row, 0]) for field in fitted))
                 chosen = tuple(Item(*(int(field[row, 0]) for field in item)) for item in items)
                 found.append(Plan(float(cycles[row, 0]), routine, tiling, chosen))
     return sorted(found, key=lambda plan: plan.cycles)

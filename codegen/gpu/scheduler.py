@@ -86,8 +86,10 @@ class GpuScheduler:
                     )
                 if phase.wishes.relaxed:
                     options = ("-cl-fast-relaxed-math",)
+            if "sm_61" in self.gpu.features:  # left to itself, the compiler takes registers from other work-groups
+                options += (f"-cl-nv-maxrregcount={plan.tiling.registers}",)
         assert team.local_bytes <= self.gpu.local_bytes
-        written = draft(unit, memory, tilings, summary, notes, threads=team.threads)
+        written = draft(unit, memory, tilings, summary, notes, threads=team.threads, options=options)
         kernel = replace(
             written.kernel,
             global_size=team.threads * team.groups,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dynfuse.codegen import storage
+from dynfuse.codegen.bodies.mma import WARP
 from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.builder import Builder
 from dynfuse.codegen.storage import Encoding, Piece
@@ -27,6 +28,7 @@ class Team:
         self.local_bytes = 0
         self.thread = self._number("get_local_id(0)", threads, "thread")
         self.group = self._number("get_group_id(0)", groups, "group")
+        self.in_warp = b.let("in_warp", self.thread % WARP)
 
     def _number(self, text: str, count: int, label: str) -> Index:
         return self.b.index(self.b.declare("convert", self.b.name(text, INDEX), kind=INDEX, label=label), 0, count - 1)

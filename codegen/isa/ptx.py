@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dynfuse.codegen.isa.table import EACH_LANE, Atom, Row, rows
 
-# `op(x, w, sums)`: a warp's product of 16 pixels and 8 channels. A thread gives 4 words of x and 2 of w.
+# `op(w, x, sums)`: a warp's product of 16 channels and 8 pixels. A thread gives 4 words of w and 2 of x.
 MATRIX_ATOMS = {
     "float16": Atom("mma_f16", "mma.sync f16", "float16", "float16", k=2),
     "bfloat16": Atom("mma_bf16", "mma.sync bf16", "bfloat16", "bfloat16", k=2),
@@ -32,14 +32,15 @@ def _scalar(kind: str, instruction: str, count: int) -> str:
 
 def _matrix(op: str) -> str:
     sums = "int" if op == "mma_s8" else "float"
-    outputs = ", ".join(f'"+{_CONSTRAINTS[sums]}"(c{n})' for n in range(4))
-    inputs = ", ".join(f'"r"({{{name}}}.s{n})' for name, count in (("a", 4), ("b", 2)) for n in range(count))
-    registers = "{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}}"
+    outputs = ", ".join(f'"={_CONSTRAINTS[sums]}"(d{n})' for n in range(4))
+    operands = (("r", "a", 4), ("r", "b", 2), (_CONSTRAINTS[sums], "c", 4))
+    inputs = ", ".join(f'"{kind}"({{{name}}}.s{n})' for kind, name, count in operands for n in range(count))
+    registers = "{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%10,%11,%12,%13}}"
     # volatile, so that it is never moved into a branch that only some of the warp takes
     return (
-        f"{sums} c0 = {{c}}.s0, c1 = {{c}}.s1, c2 = {{c}}.s2, c3 = {{c}}.s3; "
+        f"{sums} d0, d1, d2, d3; "
         f'__asm__ volatile("mma.sync.aligned.{_MATRIX_FORMS[op]} {registers};" : {outputs} : {inputs}); '
-        "({T})(c0, c1, c2, c3)"
+        "({T})(d0, d1, d2, d3)"
     )
 
 
