@@ -15,7 +15,7 @@ from dynfuse.ir import reference
 from dynfuse.ir.components import views
 from dynfuse.ir.components.base import Component
 from dynfuse.ir.components.contractions import Conv2d, Gemm
-from dynfuse.ir.components.maps import Activation, Arithmetic, Cast, Clamp
+from dynfuse.ir.components.maps import Activation, Arithmetic, Cast, Clamp, Copy
 from dynfuse.ir.components.quantized import Dequantize, Lookup, Quantize, Requantize
 from dynfuse.ir.components.reductions import Reduce
 from dynfuse.ir.components.stencils import DepthwiseConv2d, Pool
@@ -29,6 +29,7 @@ Uses = Mapping[Tensor, int]
 Rewrite = Callable[[Uses, Graph, Tensor, Inputs], Tensor | None]
 
 LARGEST_FOLDED_BROADCAST = 1 << 20  # elements; a larger one stays an index, and takes no space
+DEEPEST_VIEW = 10
 MOST_APPENDED = 4  # parts by which a concatenation is looked for as an earlier one's extension
 
 
@@ -50,6 +51,7 @@ def simplify(graph: Graph, fuse: bool) -> Graph:
         *(merging if fuse else []),
         pack_weights,
         unfold_image,
+        CopyDeepViews(),
     ]
     for rule in rules:
         uses = Counter([*graph.outputs.values(), *(x for tensor in graph.live() for x in tensor.inputs)])
@@ -121,6 +123,22 @@ class NestConcats:
                 break
         self.known[axis, inputs] = graph.adopt(old, parts)
         return self.known[axis, inputs]
+
+
+class CopyDeepViews:
+    """view(view(...(x))) -> copy(view(...)) every so often, since each view can double the length of an index."""
+
+    def __init__(self) -> None:
+        self.depths = Counter[Tensor]()
+
+    def __call__(self, uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+        if not isinstance(old.component, views.View) or isinstance(old.component, views.Concat):
+            return None
+        if (depth := 1 + sum(self.depths[x] for x in inputs)) > DEEPEST_VIEW:
+            inputs = tuple(graph.apply(Copy(), x) if self.depths[x] else x for x in inputs)
+            depth = 1
+        self.depths[view := graph.adopt(old, inputs)] = depth
+        return view
 
 
 def image_reduction_to_pool(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:

@@ -49,6 +49,14 @@ def two_branches_with_barriers_on_pocl(g):
     g.output(g.depthwise_conv2d(g.quantize(y, df.Quant(0.02, -128), "int8"), filters, stride=2, padding="same"))
 
 
+@case
+def views_may_be_stacked_to_any_depth(g):
+    x = g.given(floats(0, (6, 10, 14)))
+    for step in range(18):
+        x = g.reshape(g.transpose(x, (2, 0, 1)), [(6, 10, 14), (15, 8, 7), (21, 5, 8)][step % 3])
+    g.output(x)
+
+
 @pytest.mark.parametrize("target", ["cpu", "avx2", "neon", "opencl", "opencl:mali-g78"], indirect=True)
 def test_they_match_the_reference(target):
     check(side_by_side(CASES), target, fuse=True, threads=(3,))

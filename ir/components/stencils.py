@@ -1,5 +1,6 @@
 """Stencils: each output reads a few pixels of one channel."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Maths, Operand
 from dynfuse.ir.settings import DepthwiseConv2dSettings
 from dynfuse.ir.types import BYTES, UNKNOWN, Array, Quant, TensorType, is_float
-from dynfuse.ir.window import Slide, Window
+from dynfuse.ir.window import MAX_SPAN, Slide, Window
 
 
 class Stencil(Component):
@@ -73,6 +74,10 @@ class Pool(Stencil):
         require(x.quant is None or x.quant.channels == 1, "it takes one scale and zero point, not one a channel")
         require(is_float(x.dtype) or self.function != "sum" or x.quant, "an 8-bit sum needs a quantisation")
         require(is_float(x.dtype) or self.size[0] * self.size[1] < 2**23, f"a sum over {self.size} can overflow")
+        require(
+            not x.is_static or math.prod(self.size) <= max(MAX_SPAN, math.prod(x.shape[1:3])),
+            f"a window of {self.size} is larger than its image, and past the limit of {MAX_SPAN} taps",
+        )
         rows, columns = self.slides(x)
         result = sum_of(x) if self.function == "sum" else x
         return result.with_shape((x.shape[0], rows.output, columns.output, x.shape[3]))
