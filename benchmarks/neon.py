@@ -39,7 +39,7 @@ def hot_loops(assembly):
             continue
         stores_results = any(STORE.match(line) and not SPILL.match(line) for line in lines)
         if sum(map(bool, map(MULTIPLY.match, lines))) >= LEAST_MULTIPLIES and not stores_results:
-            yield lines
+            yield list(lines)
 
 
 def cycles(mca, core, loops):

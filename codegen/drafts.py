@@ -34,6 +34,10 @@ def _outlines() -> jinja2.Environment:
     return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
+def outline(name: str) -> jinja2.Template:
+    return _outlines().get_template(name)
+
+
 def bytes_of_tensors(unit: Unit, layout: Layout) -> list[int]:
     """The size of each tensor that the unit reads or writes, weights aside."""
     own = {x for stage in unit.stages for x in stage.tensors}
@@ -71,7 +75,7 @@ def _quoted(name: str) -> str:
 
 
 def draft(
-    unit: Unit, memory: Memory, tilings: Mapping[Stage, Tiling], summary: str, notes: Sequence[str], **outline: Any
+    unit: Unit, memory: Memory, tilings: Mapping[Stage, Tiling], summary: str, notes: Sequence[str], **fields: Any
 ) -> Draft:
     isa, layout, b = memory.layout.isa, memory.layout, memory.b
     printer = Printer(isa, [*b.declarations, *b.body])
@@ -80,14 +84,14 @@ def draft(
         :LONGEST_NAME
     ]
     language = "cl" if isa.is_opencl else "c"
-    template = _outlines().get_template(f"kernel.{language}.j2")
-    function = template.render(symbol="\0", printer=printer, **outline)
-    prelude = (_outlines().get_template(f"prelude.{language}.j2").render(isa=isa), *printer.helpers.values())
+    template = outline(f"kernel.{language}.j2")
+    function = template.render(symbol="\0", printer=printer, **fields)
+    prelude = (outline(f"prelude.{language}.j2").render(isa=isa), *printer.helpers.values())
     symbol = f"df_{name}_{hashlib.sha256(repr((function, prelude)).encode()).hexdigest()[:10]}"
 
     stages = [_describe(stage, tilings.get(stage)) for stage in unit.stages]
     named = zip(stages, ([_quoted(x.name) for x in stage.tensors] for stage in unit.stages), strict=True)
-    heading = _outlines().get_template("heading.j2").render(isa=isa, stages=named, summary=summary, notes=notes)
+    heading = outline("heading.j2").render(isa=isa, stages=named, summary=summary, notes=notes)
     atoms = {stage: tiling.atom for stage, tiling in tilings.items() if tiling.atom}
     operands = Counter[str]()
     for stage, atom in atoms.items():

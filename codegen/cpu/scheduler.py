@@ -19,7 +19,7 @@ from dynfuse.ir.machine import Cpu
 from dynfuse.ir.options import Options
 from dynfuse.ir.units import Declined, Draft, Unit
 
-LAUNCH_CYCLES = 3000  # for threads to meet between kernels, and to fetch what the others wrote
+LAUNCH_CYCLES = 5000  # for threads to meet between kernels, and to fetch what the others wrote
 
 
 @dataclass

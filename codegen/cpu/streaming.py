@@ -23,9 +23,9 @@ from dynfuse.ir.units import Unit
 
 # Bytes that a core moves in a cycle without hiding them behind arithmetic, from each level of cache.
 L2_RATE, FAR_RATE = 96, 20
-UNHIDDEN = 0.3  # of the time to read weights again, which are prefetched
+UNHIDDEN = 0.3  # of the time to fetch weights, which is done ahead
 PASS_CYCLES = 40  # to enter one step's loops
-EXCHANGE_RATE = 4  # from another core's cache
+EXCHANGE_RATE = 3  # from another core's cache
 
 
 @dataclass
@@ -126,9 +126,9 @@ class Stream:
                 made = images * round_up(needed[step], step.row_multiple)
                 if step.row_multiple > 1 and needed[step] > own_rows:  # a later window's halo splits its groups
                     made += passes * step.row_multiple
-                cycles += part * (made * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES)
-                again = (passes - 1) * self._cycles_per_byte(resident) * UNHIDDEN
-                cycles += part * step.weight_bytes * (1 / FAR_RATE + again)
+                work = made * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES
+                fetching = step.weight_bytes * (1 / FAR_RATE + (passes - 1) * self._cycles_per_byte(resident))
+                cycles += part * max(work + fetching * UNHIDDEN, fetching)
                 private = sum(buffer.nbytes for buffer in step.buffers if buffer is not step.ring)
                 cycles += 2 * passes * private * self._cycles_per_byte(sum(rings))
                 if ring := step.ring:

@@ -9,7 +9,7 @@ from dynfuse.ir.kernel import INDEX
 from dynfuse.ir.types import ceil_div
 
 LEAST_CYCLES = 12_000  # of a thread's part: a few times what it costs to hand it over
-THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 1.0, 16: 1.0}  # one plan serves every thread count
+THREAD_WEIGHTS = {1: 1.0, 2: 2.0, 4: 0.5, 16: 0.25}  # one plan serves every thread count
 
 
 @dataclass(frozen=True)
