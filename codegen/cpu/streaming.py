@@ -60,13 +60,13 @@ class Stream:
             earlier
         ) else 1
 
-    def _rows_needed(self, rows: int) -> dict[Step, int]:
-        """Each step's rows, for this many of the last step's with nothing to start from."""
+    def _rows_needed(self, rows: int, at_edge: bool = False) -> dict[Step, int]:
+        """Each step's rows, for this many of the last step's with nothing to start from. Padding is not made."""
         needed = {}
         for step in reversed(self.steps):
             needed[step] = rows
             if step.ring:
-                rows = min(step.ring.rows.span(rows), step.ring.rows.input)
+                rows = max(1, min(step.ring.rows.span(rows) - step.ring.rows.before * at_edge, step.ring.rows.input))
         return needed
 
     def _carries_rows(self, step: Step, rows_per_pass: int) -> bool:
@@ -115,7 +115,7 @@ class Stream:
     def _cycles(self, rows_per_pass: int, rows: int, blocks: int) -> float:
         """For one thread's part of the window."""
         own_rows, share = min(rows, self.height), blocks / self._window[1]
-        needed, images = self._rows_needed(own_rows), rows / own_rows
+        needed, images = self._rows_needed(own_rows, at_edge=2 * own_rows >= self.height), rows / own_rows
         passes = images * ceil_div(own_rows, rows_per_pass)
         rings = [buffer.nbytes for step in self.steps for buffer in step.buffers]
         resident = sum(rings) + sum(step.weight_bytes for step in self.steps)
