@@ -68,5 +68,11 @@ def integers(seed, shape, dtype, low=None, high=None):
     return np.where(ends < 0.04, low, np.where(ends > 0.96, high, values)).astype(dtype)
 
 
+def peaked(seed, shape, dtype, centre):
+    """As trained weights are: near their zero point, but for a few that reach the ends of the range."""
+    random, (least, most) = np.random.default_rng(seed), integer_range(dtype)
+    return np.clip(np.rint(centre + random.standard_t(3, shape) * 12), least, most).astype(dtype)
+
+
 def scales(seed, count, around):
     return around * np.random.default_rng(seed).uniform(0.5, 2, count)

@@ -7,7 +7,7 @@ import contextlib
 import math
 
 import numpy as np
-from example import Example, floats, integers, scales
+from example import Example, floats, integers, peaked, scales
 from hypothesis import strategies as st
 
 import dynfuse as df
@@ -16,7 +16,7 @@ from dynfuse.ir.components.stencils import COORDINATES, NEAREST_RULES
 from dynfuse.ir.settings import METHODS, PIXEL_COUNTS, VECTOR_SIZES
 from dynfuse.ir.types import BYTES, DTYPES, FLOATS, integer_range, is_float
 
-NAMES = {"df": df, "composites": composites, "floats": floats, "integers": integers, "scales": scales}
+NAMES = {"df": df, "composites": composites, **{f.__name__: f for f in (floats, integers, peaked, scales)}}
 CHANNELS = (1, 2, 3, 3, 4, 5, 7, 8, 8, 9, 12, 15, 16, 16, 17, 24, 31, 32, 32, 33, 40, 48, 63, 64, 65, 80, 96, 100)
 SIZES = (1, 2, 3, 4, 5, 6, 7, 7, 8, 9, 10, 11, 13, 14, 16, 17, 19, 23, 28, 33)
 LARGEST_TENSOR = 150_000
@@ -259,7 +259,10 @@ class Writer:
             zero = 0 if dtype == "int8" and self.chance(0.85) else self.zero_point(dtype)
             if count > 1 and self.chance(0.1):
                 zero = call("integers", self.seed(), count, text(dtype))
-            w = self.operand(self.data(shape, dtype), call("df.Quant", scale, zero) if x.quant else None)
+            data = self.data(shape, dtype)
+            if isinstance(zero, int) and self.chance(0.5):
+                data = call("peaked", self.seed(), shape, text(dtype), zero)
+            w = self.operand(data, call("df.Quant", scale, zero) if x.quant else None)
         else:
             dtype = self.pick(*FLOATS) if is_float(x.dtype) and self.chance(0.1) else x.dtype
             w = self.operand(self.data(shape, dtype, max(math.prod(shape) / channels, 1) ** -0.5))
