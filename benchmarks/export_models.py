@@ -40,11 +40,13 @@ def calibration_images(photos):
 def network(name, images):
     if name in PRETRAINED:
         return timm.create_model(f"{name}.{PRETRAINED[name]}", pretrained=True).eval()
+    create = timm.create_model if name in TIMM else torchvision.models.get_model
+    return with_random_weights(create, name, images, **({"weights_backbone": None} if "lraspp" in name else {}))
+
+
+def with_random_weights(create, name, images, **options):
     torch.manual_seed(0)
-    if name in TIMM:
-        model = timm.create_model(name)
-    else:
-        model = torchvision.models.get_model(name, **({"weights_backbone": None} if "lraspp" in name else {}))
+    model = create(name, **options)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             # Residual branches start switched off, which would hide any mistake in them.

@@ -51,7 +51,21 @@ def fusing(case, target):
 
 
 def signature(unit):
-    return repr([[(x.component.kind, x.type.shape, x.inputs[0].type.shape, stage.slides and stage.slides[0].size, x in unit.stored) for x in stage.tensors] for stage in unit.stages])
+    return repr(
+        [
+            [
+                (
+                    x.component.kind,
+                    x.type.shape,
+                    x.inputs[0].type.shape,
+                    stage.slides and stage.slides[0].size,
+                    x in unit.stored,
+                )
+                for x in stage.tensors
+            ]
+            for stage in unit.stages
+        ]
+    )
 
 
 def likely_units(arguments, random):
@@ -68,7 +82,11 @@ def likely_units(arguments, random):
 
 
 def nearby_plan(scheduler, unit, random):
-    shaken = {name: getattr(NVIDIA, name) * random.lognormal(0, 0.4) for name in FITTED if name not in ("overlap", "register_factor")}
+    shaken = {
+        name: getattr(NVIDIA, name) * random.lognormal(0, 0.4)
+        for name in FITTED
+        if name not in ("overlap", "register_factor")
+    }
 
     class Noisy(Costs):
         def turn(self, *arguments):
@@ -99,18 +117,28 @@ def measure_one(job):
         while len(ready) < TOGETHER and time.time() < deadline:
             unit = units[random.integers(len(units))]
             plan, routine = nearby_plan(scheduler, unit, random)
-            record = {"case": case, "unit": signature(unit), "routine": routine, "tiling": plan.tiling, "items": plan.items}
+            record = {
+                "case": case,
+                "unit": signature(unit),
+                "routine": routine,
+                "tiling": plan.tiling,
+                "items": plan.items,
+            }
             if repr(record) in seen:
                 continue
             seen.add(repr(record))
             draft = scheduler.written(unit, plan)
             built = device.build(sources.joined([draft.kernel]), [*draft.kernel.options, "-cl-nv-verbose"])
-            record["log"] = " ".join(x for x in built.get_build_info(device.device, cl.program_build_info.LOG).splitlines() if "registers" in x or "spill" in x)
+            record["log"] = " ".join(
+                x
+                for x in built.get_build_info(device.device, cl.program_build_info.LOG).splitlines()
+                if "registers" in x or "spill" in x
+            )
             ready.append((record, draft, cl.Kernel(built, draft.kernel.symbol)))
         with open(f"{out}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             launches = []
-            for record, draft, kernel in ready:
+            for _, draft, kernel in ready:
                 buffers = {}
                 for root in draft.roots:
                     encoding = layout.encoding(root)
@@ -129,7 +157,10 @@ def measure_one(job):
                     result = np.empty(min(root.type.size, 1 << 18), layout.encoding(root).dtype)
                     cl.enqueue_copy(queue, result, launch[3][root])
                     record["seconds"] = 1e-9 * float(np.median([x.profile.end - x.profile.start for x in own]))
-                    record["check"] = [root.name, float(np.abs(result.astype(np.float32)) @ np.resize(noise, result.size).astype(np.float32))]
+                    record["check"] = [
+                        root.name,
+                        float(np.abs(result.astype(np.float32)) @ np.resize(noise, result.size).astype(np.float32)),
+                    ]
                     print(json.dumps(record), file=file)
 
 
@@ -165,7 +196,9 @@ def problems(records, target):
     for case, by_unit in by_case.items():
         graph, scheduler, *rest = fusing(case, target)
         units = {}
-        pipeline.fuse(graph, mock.Mock(cost=lambda unit, units=units: bool(units.setdefault(signature(unit), unit))), *rest)
+        pipeline.fuse(
+            graph, mock.Mock(cost=lambda unit, units=units: bool(units.setdefault(signature(unit), unit))), *rest
+        )
         for key, own in by_unit.items():
             if key not in units:
                 continue
@@ -175,7 +208,9 @@ def problems(records, target):
                 chosen = [record for record in own if record["routine"] == number]
                 tiling = Tiling(*np.array([x["tiling"] for x in chosen], float).T[:, :, None])
                 items = [Item(*x.T[:, :, None]) for x in np.array([x["items"] for x in chosen], float).swapaxes(0, 1)]
-                parts.append((Costs(routines[number], tiling, scheduler.gpu, NVIDIA, scheduler.traffic(units[key])), items))
+                parts.append(
+                    (Costs(routines[number], tiling, scheduler.gpu, NVIDIA, scheduler.traffic(units[key])), items)
+                )
 
             def estimates(hardware, parts=parts):
                 for costs, _ in parts:
@@ -195,20 +230,35 @@ def fit(times, target):
     seconds = [np.array([record["seconds"] for record in records]) for records, _ in found]
 
     def hardware(logs):
-        return replace(NVIDIA, **{name: float(f"{getattr(NVIDIA, name) * np.exp(x):.6g}") for name, x in zip(FITTED, logs, strict=True)})
+        return replace(
+            NVIDIA,
+            **{name: float(f"{getattr(NVIDIA, name) * np.exp(x):.6g}") for name, x in zip(FITTED, logs, strict=True)},
+        )
 
     def errors(logs):
         """Ranking a unit's plans matters most, so most of each unit's common error is forgiven."""
-        each = [np.nan_to_num(np.log(estimates(hardware(logs)) / own), posinf=0) for (_, estimates), own in zip(found, seconds, strict=True)]
+        each = [
+            np.nan_to_num(np.log(estimates(hardware(logs)) / own), posinf=0)
+            for (_, estimates), own in zip(found, seconds, strict=True)
+        ]
         return np.concatenate([0.3 * logs, *(x - 0.4 * x.mean() for x in each)])
 
     start = np.zeros(len(FITTED))
-    best = least_squares(lambda x: errors(x - 1), start + 1, loss="soft_l1", f_scale=0.1, diff_step=1e-2, max_nfev=12).x - 1
+    best = (
+        least_squares(lambda x: errors(x - 1), start + 1, loss="soft_l1", f_scale=0.1, diff_step=1e-2, max_nfev=12).x
+        - 1
+    )
     for label, logs in (("before", start), ("after", best)):
-        chosen = sum(own[np.argmin(estimates(hardware(logs)))] for (_, estimates), own in zip(found, seconds, strict=True))
+        chosen = sum(
+            own[np.argmin(estimates(hardware(logs)))] for (_, estimates), own in zip(found, seconds, strict=True)
+        )
         regret = chosen / sum(map(min, seconds)) - 1
-        click.echo(f"{label}: typical error {np.median(np.abs(errors(logs))):.1%}; choices {regret:.1%} slower than the best")
-    click.echo("\n".join(f"    {name}={value:.3g}," for name, value in asdict(hardware(best)).items() if name in FITTED))
+        click.echo(
+            f"{label}: typical error {np.median(np.abs(errors(logs))):.1%}; choices {regret:.1%} slower than the best"
+        )
+    click.echo(
+        "\n".join(f"    {name}={value:.3g}," for name, value in asdict(hardware(best)).items() if name in FITTED)
+    )
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ class Printer:
 
     def _movable(self, block: Sequence[Statement]) -> set[Node]:
         """Values whose one use comes before anything is changed."""
-        movable, fresh = set(), set()
+        movable, fresh = set[Node](), set[Node]()
         for statement in block:
             movable.update(x for x in inputs_of(statement) if x in fresh and self._uses[x] == 1)
             if isinstance(statement, Node) and statement.kind != VOID:

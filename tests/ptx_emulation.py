@@ -62,7 +62,10 @@ def _plain(statement):
 def _emulated(kernel):
     helpers = [piece for piece in kernel.prelude if "mma.sync" not in piece]
     helpers = [re.sub(r'__asm__\("(.*?)" :(.*)\);', _plain, piece) for piece in helpers]
-    calls = [f"#define mma_{x}_{'i32' if x == 's8' else 'f32'}x4(a, b, c) emulated_mma_{x}(a, b, c, exchange)" for x in ("f16", "bf16", "s8")]
+    calls = [
+        f"#define mma_{x}_{'i32' if x == 's8' else 'f32'}x4(a, b, c) emulated_mma_{x}(a, b, c, exchange)"
+        for x in ("f16", "bf16", "s8")
+    ]
     function = kernel.function.replace(") {\n", f") {{\n    local int exchange[{6 * kernel.local_size}];\n", 1)
     return replace(kernel, prelude=(helpers[0], MEANINGS, *calls, *helpers[1:]), function=function, options=())
 

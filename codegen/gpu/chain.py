@@ -128,7 +128,7 @@ class Chain:
             problem = dict(stated.images).get(side) and configuration.image_obstacle(self.gpu, tensor.type)
             require(not problem, f"{heavy.name!r} cannot have export_{side}_to_cl_image: {problem}")
         table = configuration.defaults(self.gpu, heavy, self.layout.float_storage if x.dtype == "float32" else "")
-        is_fixed = not hardware(self.gpu).searches_tiles or bool(stated.images or stated.depth)
+        is_fixed = not hardware(self.gpu).searches_tiles and len(self.unit.stages) == 1
         images = {"weights": bool(table.export_weights_to_cl_image) and has_packed_weights(heavy)} | dict(stated.images)
         channels = stated.channels or (TEXEL if images.get("output") else table.n0 if is_fixed else None)
         if images.get("output"):

@@ -10,7 +10,7 @@ from dynfuse.codegen.bodies.contraction import ContractionBody
 from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
-from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Vector, Work
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Vector, Work, divides, up
 from dynfuse.codegen.gpu.stencils import lanes_of
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.storage import Encoding
@@ -39,10 +39,15 @@ class ContractionPhase(Phase):
     def depth(self) -> int:
         return self.heavy.inputs[0].type.shape[-1] // self.groups
 
+    @cached_property
+    def _is_in_pieces(self) -> bool:
+        """Whether a pixel's channels lie side by side in global memory, in whole words."""
+        return self.depth % (2 * self.atom.k) == 0 and self.layout.stride(self.heavy.inputs[0], -1) == 1
+
     @property
     def taps(self) -> int:
-        assert self.stage.slides
-        return self.stage.slides[0].size * self.stage.slides[1].size
+        assert self.slides
+        return self.slides[0].size * self.slides[1].size
 
     @property
     def _words(self) -> int:
@@ -160,7 +165,7 @@ class MatrixPhase(ContractionPhase):
         return [item for item in items if item.columns * item.channels <= (128 if item.split == 1 else 32)]
 
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
-        return ceil_div(math.prod(size), QUAD * item.columns), ceil_div(width, QUADS * item.channels)
+        return up(math.prod(size), QUAD * item.columns), up(width, QUADS * item.channels)
 
     def is_even(self, item: Item, width: Numbers) -> Numbers:
         return True
@@ -169,7 +174,7 @@ class MatrixPhase(ContractionPhase):
         return QUAD if is_global else 1
 
     def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
-        return chunk % (QUADS * item.lanes) == 0
+        return divides(QUADS * item.lanes, chunk)
 
     def _unroll(self, item: Item) -> Numbers:
         return np.clip(LOADS_IN_FLIGHT // (self._words * (item.columns // 2 + item.channels)), 1, 8)
@@ -178,7 +183,7 @@ class MatrixPhase(ContractionPhase):
         loaded, blocks = item.columns / 2, item.channels / 2
         pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
         steps, products = pairs * 2 / self._words, pairs * loaded * blocks
-        is_whole = self.depth % (2 * self.atom.k) == 0 and self.layout.stride(self.heavy.inputs[0], -1) == 1
+        is_whole = self._is_in_pieces
         addressing = 1 if self.reads_local else 40 if not is_whole else 1 if self.taps == 1 else 5
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
         return Work(
@@ -192,7 +197,7 @@ class MatrixPhase(ContractionPhase):
 
     def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
         b, item, thread = site.team.b, site.item, site.team.in_warp
-        down, across = (b.let("item", at) for at in unravel(number, self.item_counts(item, site.area.size, chunk[1])))
+        down, across = (b.let("item", at) for at in unravel(number, self._counts(site, chunk)))
         quad, own = b.let("quad", thread // QUAD), b.let("in_quad", thread % QUAD)
         # Which pixel each column of a product is. Those that are stored at once, or else loaded, are best neighbours.
         held = (own, own + QUAD) if site.fills_local else (own * 2, own * 2 + 1)

@@ -11,7 +11,7 @@ import numpy as np
 from dynfuse.codegen.gpu.buffers import BANK_BYTES
 from dynfuse.codegen.gpu.chain import Routine
 from dynfuse.codegen.gpu.hardware import Hardware
-from dynfuse.codegen.gpu.phase import Item, Numbers, Phase
+from dynfuse.codegen.gpu.phase import Item, Numbers, Phase, up
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.types import item_size
 
@@ -48,10 +48,6 @@ class Load(NamedTuple):
     is_possible: Numbers
 
 
-def up(a: Numbers, b: Numbers) -> Numbers:
-    return np.ceil(a / b)
-
-
 @dataclass
 class Costs:
     routine: Routine
@@ -64,7 +60,7 @@ class Costs:
         return sum(time**self.hardware.overlap for time in times) ** (1 / self.hardware.overlap)
 
     @cached_property
-    def sizes(self) -> list[Sequence[Numbers]]:
+    def sizes(self) -> list[tuple[Numbers, ...]]:
         """Of the area that each phase computes. Where one work-group spans an axis, its padding is left out."""
         phases, sizes = self.routine.phases, [self.tiling.size]
         spans = [size >= extent for size, extent in zip(sizes[0], phases[-1].extent, strict=True)]
@@ -155,8 +151,12 @@ class Costs:
     def _allowed(self, resident: Numbers, threads: Numbers) -> Numbers:
         """Registers for each thread. A unit's four parts each hold whole warps."""
         hw = self.hardware
-        share = hw.registers / (up(resident * threads, 4 * hw.warp) * 4 * hw.warp) // 8 * 8
-        return np.where(self.tiling.registers > 0, self.tiling.registers, np.minimum(share, hw.registers_per_thread))
+        share = hw.registers / (up(resident * threads, 4 * hw.warp) * 4 * hw.warp)
+        return np.where(
+            self.tiling.registers > 0,
+            self.tiling.registers,
+            np.minimum(np.floor(share / 8) * 8, hw.registers_per_thread),
+        )
 
     def resident(self, registers: Numbers, local_bytes: Numbers, threads: Numbers) -> Numbers:
         """How many work-groups share a compute unit."""

@@ -1,6 +1,7 @@
 """Writes a plan: one work-group's phases, with the buffers, loops and barriers between them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.codegen.bodies.maps import Sinks
@@ -13,7 +14,7 @@ from dynfuse.codegen.gpu.phase import Chunk, Phase, Site
 from dynfuse.codegen.gpu.planning import Plan
 from dynfuse.codegen.gpu.team import Team, tile_at
 from dynfuse.codegen.memory import Stored
-from dynfuse.codegen.tile import Tile, Values
+from dynfuse.codegen.tile import Source, Tile, Values
 from dynfuse.ir.index import Index, unravel
 from dynfuse.ir.types import ceil_div
 from dynfuse.ir.units import Unit
@@ -50,7 +51,8 @@ class Group:
             if self.phases[0].frame.has_windows
             else tiling.columns
         )
-        text = f"Each group of {tiling.threads} threads makes {pixels} pixels of {min(self.own_channels, self.phases[-1].channels)} channels"
+        channels = min(self.own_channels, self.phases[-1].channels)
+        text = f"Each group of {tiling.threads} threads makes {pixels} pixels of {channels} channels"
         if self.buffers:
             text += f", through {self.team.local_bytes} bytes of local memory, {tiling.chunk} channels at a time"
         return text + "."
@@ -65,24 +67,33 @@ class Group:
         if tail:
             job, busy = tail.resident_job(sites[tail], (self.share * tiling.block, tiling.block))
             sums = tail.start(sites[tail], job)
-        channels, first = routine.chunked[0].channels, self.share * (0 if tail else tiling.trips)
-        for trip in self.b.loop("chunk", 0, tiling.trips, unroll=1):
-            for chunk in tile_at(self.b, first + trip, channels, tiling.chunk):
-                for phase in routine.chunked:
-                    self._run(phase, sites[phase], chunk)
-                if tail:
-                    self.b.comment(self._title(tail))
-                    for _ in self.b.provided(busy):
-                        tail.accumulate(sites[tail], job, sums, chunk)
-            if tiling.trips > 1 and self._is_overtaken(sites):
+        for chunk in self._chunks():
+            for phase in routine.chunked:
+                self._run(phase, sites[phase], chunk)
+            if tail:
+                self.b.comment(self._title(tail))
+                for _ in self.b.provided(busy):
+                    tail.accumulate(sites[tail], job, sums, chunk)
+            if tiling.trips > 1 and self._ends_with_barrier(sites):
                 self.team.barrier()
         if tail:
             for _ in self.b.provided(busy):
                 tail.finish(sites[tail], job, sums)
 
-    def _is_overtaken(self, sites: dict[Phase, Site]) -> bool:
-        """Whether the next chunk could write what this one is still reading. Any other barrier prevents that."""
-        return sum((phase in self.buffers) + (sites[phase].item.split > 1) for phase in self.routine.chunked) == 1
+    def _chunks(self) -> Iterator[Chunk]:
+        channels, size, trips = self.routine.chunked[0].channels, self.tiling.chunk, self.tiling.trips
+        if trips * size >= channels:
+            return self.b.tiles("chunk", channels, size)
+        if trips == 1:
+            return tile_at(self.b, self.share, channels, size)
+        return (((self.share * trips + trip) * size, size) for trip in self.b.loop("chunk", 0, trips, unroll=1))
+
+    def _ends_with_barrier(self, sites: dict[Phase, Site]) -> bool:
+        """The next chunk must not write what this one still reads, which any second barrier in the loop prevents.
+        But PoCL miscompiles a loop that has a barrier and does not end with one, and portable kernels may run on it.
+        """
+        barriers = sum((phase in self.buffers) + (sites[phase].item.split > 1) for phase in self.routine.chunked)
+        return barriers == 1 or (barriers > 1 and not self.memory.layout.isa.features)
 
     def _title(self, phase: Phase) -> str:
         component = phase.stage.tensors[0].component
@@ -115,7 +126,7 @@ class Group:
             item, is_tail = self.plan.items[number], self.routine.has_tail and phase is self.phases[-1]
             span = self.tiling.chunk if is_tail else getattr(phase, "depth", 1)
             fed = Area(phase.fed_origin(area.origin), tuple(phase.fed_size(area.size)))
-            source: LocalBuffer | Padded | None = None
+            source: Source = Stored(self.memory, phase.stage.tensors[0].inputs[0])
             if number:
                 source = self.buffers[self.phases[number - 1]] = self._buffer(number, fed, area, span)
             elif phase.feed:

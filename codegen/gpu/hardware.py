@@ -14,7 +14,7 @@ class Hardware:
     registers: int
     registers_per_thread: int
     local_bytes: int
-    searches_tiles: bool  # or else convolutions' tiles come from the configuration table
+    searches_tiles: bool  # or else a lone convolution's tile comes from the configuration table
     issue: float  # for a warp's instruction
     line: float  # for 128 bytes from the first cache or from local memory
     matrix: float  # for a tensor-core product
@@ -80,6 +80,7 @@ MOBILE = Hardware(
     barrier=100,
     start=8000,
     launch=16000,
+    spare_registers=12,
 )
 
 

@@ -61,8 +61,8 @@ class DeviceMemory(Memory):
         pointer, texels = self.pointer(root), root.type.size // TEXEL
         widths = (root.type.shape[-1] // TEXEL, *range(min(texels, self.gpu.max_image[0]), 0, -1))
         width = next(width for width in widths if 0 < width <= self.gpu.max_image[0] and texels % width == 0)
-        place = (None, int(pointer.n)) if root.value is not None else (int(pointer.n), 0)
-        self._add_image(pointer, Image(width, texels // width, dtype, *place, written), what)
+        argument, offset = (None, int(pointer.n)) if root.value is not None else (int(pointer.n), 0)
+        self._add_image(pointer, Image(width, texels // width, dtype, argument, offset, written), what)
 
     def _add_image(self, pointer: Value, image: Image, what: str) -> None:
         require(image.height <= self.gpu.max_image[1], f"{what}: its {image.height} rows are more than an image holds")
@@ -150,11 +150,11 @@ class Padded:
                 return value - encoding.offset if encoding.offset else value
         *pixel, channel = cell.position
         position = (*pixel, channel.within(0, self.tensor.type.shape[-1] - 1))
-        value = memory.padded(
+        found = memory.padded(
             self.tensor, position, self.padding, lambda at: memory.load(self.tensor, cell.at(*at)), None
         )
-        assert value is not None
-        return value
+        assert found is not None
+        return found
 
     def words(self, cell: Cell) -> Value:
         k, channels = 4 // self.operand.size, self.tensor.type.shape[-1]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,12 +26,22 @@ from dynfuse.ir.index import Index, Position, clamp, minimum, unravel
 from dynfuse.ir.kernel import Kind, Node
 from dynfuse.ir.types import Shape, ceil_div, is_float, working_dtype
 from dynfuse.ir.units import Stage
+from dynfuse.ir.window import Slide
 
 Numbers = Any  # a number, or an array with one for each plan that is being weighed
 Chunk = tuple[Index, int]  # the first channel, and how many
 
 # Instructions, where an operation is not one. Clipping counts little, since it is done on pairs.
 _OPERATION_COSTS = {"exp": 5, "divide": 5, "sqrt": 8, "pow": 40, "high_product": 4, "lookup": 3, "offset": 0}
+
+
+def up(a: Numbers, b: Numbers) -> Numbers:
+    """a / b, rounded up. On arrays this is several times as fast as `//` or `%`."""
+    return np.ceil(a / b)
+
+
+def divides(b: Numbers, a: Numbers) -> Numbers:
+    return up(a, b) * b == a
 
 
 class Item(NamedTuple):
@@ -91,7 +101,7 @@ class Site:
     team: Team
     area: Area
     item: Item
-    source: Source | None
+    source: Source
     sinks: Sinks
     span: int
 
@@ -114,6 +124,17 @@ class Phase(ABC):
     plane_bytes = 64  # of a pixel in the local buffer that it reads best, or more if its loads are wider
     stored_bytes = 0  # of a pixel, if its threads store just that many at once
     unrolled_rounds = 1
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """All that its costs depend on."""
+        read = [(x.type.shape, self.layout.stride(x, -1)) for x in (self.feed, *self.stage.operands) if x]
+        kept = self.operand, self.layout.encoding(self.stage.tensors[-1]), self.atom, self.wishes
+        return type(self), self.stage.shape, self.slides, self.groups, self.finishing_cost, *read, *kept
+
+    @cached_property
+    def slides(self) -> tuple[Slide, Slide] | None:
+        return self.stage.slides
 
     @property
     def heavy(self) -> Tensor:
@@ -180,20 +201,20 @@ class Phase(ABC):
 
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
         """Along each axis that items are numbered on. The channels come last."""
-        return ceil_div(math.prod(size), item.columns), self._channel_tiles(item, width)
+        return up(math.prod(size), item.columns), self._channel_tiles(item, width)
 
     def _channel_tiles(self, item: Item, width: Numbers) -> Numbers:
         if self.groups == 1:
-            return ceil_div(width, item.channels)
+            return up(width, item.channels)
         outputs = self.channels // self.groups
-        return width // outputs * ceil_div(outputs, item.channels)
+        return width / outputs * up(outputs, item.channels)
 
     def is_even(self, item: Item, width: Numbers) -> Numbers:
         """Whether all items run the same code."""
-        return (width if self.groups == 1 else self.channels // self.groups) % item.channels == 0
+        return divides(item.channels, width if self.groups == 1 else self.channels // self.groups)
 
     def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
-        return (chunk % item.channels == 0) | (self.groups > 1)
+        return divides(item.channels, chunk) | (self.groups > 1)
 
     def grain(self, item: Item, span: int) -> int:
         """How many of its feed's channels it loads at once."""
@@ -201,14 +222,14 @@ class Phase(ABC):
 
     def fed_size(self, size: Sequence[Numbers]) -> Sequence[Numbers]:
         """Of the feed's area, for one of this size."""
-        if not (self.frame.has_windows and self.stage.slides):
+        if not (self.frame.has_windows and self.slides):
             return size
-        return size[0], *(slide.span(own) for slide, own in zip(self.stage.slides, size[1:], strict=True))
+        return size[0], *(slide.span(own) for slide, own in zip(self.slides, size[1:], strict=True))
 
     def fed_origin(self, origin: Position) -> Position:
-        if not (self.frame.has_windows and self.stage.slides):
+        if not (self.frame.has_windows and self.slides):
             return origin
-        return origin[0], *(slide.source(own) for slide, own in zip(self.stage.slides, origin[1:], strict=True))
+        return origin[0], *(slide.source(own) for slide, own in zip(self.slides, origin[1:], strict=True))
 
     def slack(self, item: Item, size: Sequence[Numbers]) -> Numbers:
         """How many pixels it may read past the end of the feed's area."""
@@ -243,7 +264,10 @@ class Phase(ABC):
                 self.finish(site, job, sums)
 
     def _count(self, site: Site, chunk: Chunk) -> int:
-        return int(math.prod(self.item_counts(site.item, site.area.size, chunk[1])))
+        return math.prod(self._counts(site, chunk))
+
+    def _counts(self, site: Site, chunk: Chunk) -> list[int]:
+        return [int(count) for count in self.item_counts(site.item, site.area.size, chunk[1])]
 
     def resident_job(self, site: Site, chunk: Chunk) -> tuple[Job, Index]:
         """This thread's only job, whose sums outlive a barrier, and a margin that is negative if it has none."""
@@ -255,7 +279,7 @@ class Phase(ABC):
     def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
         """One, or two under conditions if the channels end in a partial item."""
         b, item = site.team.b, site.item
-        counts = self.item_counts(item, site.area.size, chunk[1])
+        counts = self._counts(site, chunk)
         *place, tile = (b.let("item", at) for at in self._places(number, counts))
         spots = self._spots(site, place, counts)
         run = chunk[1] if self.groups == 1 else self.channels // self.groups

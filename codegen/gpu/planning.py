@@ -12,12 +12,14 @@ from dynfuse.codegen.gpu.costs import Costs, Tiling
 from dynfuse.codegen.gpu.hardware import Hardware
 from dynfuse.codegen.gpu.phase import Item
 from dynfuse.ir.machine import Gpu
-from dynfuse.ir.types import Shape, ceil_div, round_up
+from dynfuse.ir.types import Array, Shape, ceil_div, round_up
 
 SIDES = (1, 2, 4, 7, 8, 14, 16, 28, 32, 64)
 RUNS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512)  # of pixels, where there are no windows
 CHUNKS = (4, 8, 16, 32, 48, 64, 96, 128, 256)
 MOST_SHARES = 16  # work-groups that repeat the same earlier phases, each for other channels
+SAMPLE = 200
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples spread evenly
 
 
 class Plan(NamedTuple):
@@ -32,7 +34,7 @@ def _sides(length: int, multiple: int = 1) -> list[int]:
     return sorted({min(round_up(ceil_div(length, ceil_div(length, side)), multiple), length) for side in SIDES})
 
 
-def _sizes(routine: Routine) -> list[Shape]:
+def _sizes(routine: Routine) -> Sequence[Shape]:
     last = routine.phases[-1]
     (images, height, width), multiple = last.extent, last.wishes.pixels or 1
     if not last.frame.has_windows:
@@ -66,34 +68,52 @@ def _shares(routine: Routine, chunk: int) -> list[tuple[int, int]]:
     if routine.has_tail:
         blocks = [last // count for count in range(1, 4 * MOST_SHARES) if last % count == 0]
         return [(chunks, block) for block in blocks if block == last or (block % 8 == 0 and 16 <= block <= 256)][:5]
-    counts = (1, 2, 4, 8, MOST_SHARES) if routine.first_chunked else ()
-    return [(trips, 0) for trips in sorted({1, *(ceil_div(chunks, count) for count in counts)})]
+    # PoCL miscompiles barriers in the branch that a last, partial chunk would need, and portable kernels may run on it.
+    is_even, is_portable = last % chunk == 0, not routine.phases[0].layout.isa.features
+    counts = {chunks} if is_even or not is_portable or len(routine.chunked) == 1 else set()
+    if routine.first_chunked or not counts:
+        counts |= {count for count in range(1, MOST_SHARES + 1) if count == 1 or (is_even and chunks % count == 0)}
+    return [(chunks // count, 0) for count in sorted(counts)]
 
 
-def tilings(routine: Routine, gpu: Gpu, hardware: Hardware) -> Tiling:
-    """As columns."""
+def _tilings(routine: Routine, gpu: Gpu, hardware: Hardware) -> Array:
+    """A row for each."""
     threads = [size for size in hardware.group_sizes if size <= gpu.max_work_group] or [gpu.max_work_group]
     channels = [(chunk, *share) for chunk in _chunks(routine) for share in _shares(routine, chunk)]
     table = np.array(
         [(*size, *own, count, 0) for size, own, count in product(_sizes(routine), channels, threads)], np.float64
     )
     fits = Costs(routine, Tiling(*table.T), gpu, hardware, 0).buffer_bytes <= gpu.local_bytes
-    return Tiling(*table[fits].T[:, :, None])
+    return np.asarray(table[fits])
+
+
+def _weighed(routine: Routine, table: Array, gpu: Gpu, hardware: Hardware, traffic: int, count: int) -> list[Plan]:
+    costs = Costs(routine, Tiling(*table.T[:, :, None]), gpu, hardware, traffic)
+    items = costs.best_items()
+    cycles, fitted = costs.total(items)
+    return [
+        Plan(
+            float(cycles[row, 0]),
+            routine,
+            Tiling(*(int(field[row, 0]) for field in fitted)),
+            tuple(Item(*(int(field[row, 0]) for field in item)) for item in items),
+        )
+        for row in np.argsort(cycles[:, 0], kind="stable")[:count]
+        if np.isfinite(cycles[row, 0])
+    ]
 
 
 def plans(routines: Sequence[Routine], gpu: Gpu, hardware: Hardware, traffic: int, count: int = 1) -> list[Plan]:
-    """The best few of each routine, cheapest first."""
+    """The best few of each routine, cheapest first. Of many tilings a sample is weighed, and then those that have the
+    size or the channels of the sample's best.
+    """
     found = []
     for routine in routines:
-        ways = tilings(routine, gpu, hardware)
-        if not len(ways.threads):
-            continue
-        costs = Costs(routine, ways, gpu, hardware, traffic)
-        items = costs.best_items()
-        cycles, fitted = costs.total(items)
-        for row in np.argsort(cycles[:, 0], kind="stable")[:count]:
-            if np.isfinite(cycles[row, 0]):
-                tiling = Tiling(*(int(field[row, 0]) for field in fitted))
-                chosen = tuple(Item(*(int(field[row, 0]) for field in item)) for item in items)
-                found.append(Plan(float(cycles[row, 0]), routine, tiling, chosen))
+        table = _tilings(routine, gpu, hardware)
+        rows = table[np.argsort(np.arange(len(table)) * GOLDEN_RATIO % 1)[:SAMPLE]]
+        for _ in range(2 * (len(table) > SAMPLE)):
+            best = [plan.tiling for plan in _weighed(routine, rows, gpu, hardware, traffic, 3)]
+            is_like = [(table[:, part] == x[part]).all(axis=1) for x in best for part in (slice(3), slice(3, 6))]
+            rows = table[np.any(is_like, axis=0)] if best else table
+        found += _weighed(routine, rows, gpu, hardware, traffic, count) if len(rows) else []
     return sorted(found, key=lambda plan: plan.cycles)

@@ -1,5 +1,6 @@
 """The GPU scheduler: tiles and work-groups."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from dynfuse.codegen.drafts import Tiling, bytes_of_tensors, draft
@@ -25,6 +26,7 @@ class GpuScheduler:
     layout: Layout
     options: Options
     _plans: dict[tuple[Stage, ...], Plan | Flat | Declined] = field(default_factory=dict)
+    _alike: dict[Hashable, tuple[Plan, int] | None] = field(default_factory=dict)
 
     def _layout(self, unit: Unit) -> Layout:
         """Floats that are kept in 16 bits need no division to the last of 24."""
@@ -47,8 +49,13 @@ class GpuScheduler:
         routines = self.routines(unit)
         if isinstance(routines, Declined):
             return routines
-        found = plans(routines, self.gpu, hardware(self.gpu), self.traffic(unit))
-        return found[0] if found else Declined("what its stages hand on does not fit in local memory")
+        key = self.traffic(unit), *(phase.signature for phase in routines[-1].phases)
+        if key not in self._alike:  # networks repeat their blocks
+            found = plans(routines, self.gpu, hardware(self.gpu), key[0])
+            self._alike[key] = (found[0], routines.index(found[0].routine)) if found else None
+        if known := self._alike[key]:
+            return known[0]._replace(routine=routines[known[1]])
+        return Declined("what its stages hand on does not fit in local memory")
 
     def plan(self, unit: Unit) -> Plan | Flat | Declined:
         if unit.stages not in self._plans:
@@ -68,7 +75,8 @@ class GpuScheduler:
         return self.written(unit, plan)
 
     def written(self, unit: Unit, plan: Plan | Flat) -> Draft:
-        memory, tilings, notes, options = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, [], ()
+        memory, tilings, notes = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, []
+        options: tuple[str, ...] = ()
         if isinstance(plan, Flat):
             team, summary = plan.write(memory), plan.summary()
         else:

@@ -10,7 +10,7 @@ from dynfuse.codegen.bodies import stencils
 from dynfuse.codegen.bodies.depthwise import DepthwiseBody
 from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.bodies.weighted import Sums
-from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Work
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Work, up
 from dynfuse.codegen.tile import Values
 from dynfuse.codegen.values import splat, where
 from dynfuse.ir.components.stencils import Pool
@@ -56,11 +56,11 @@ class StencilPhase(Phase):
 
     @property
     def _slides(self) -> tuple[Slide, Slide]:
-        assert self.stage.slides
-        return self.stage.slides
+        assert self.slides
+        return self.slides
 
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
-        return size[0], ceil_div(size[1], item.rows), ceil_div(size[2], item.columns), ceil_div(width, item.channels)
+        return size[0], up(size[1], item.rows), up(size[2], item.columns), up(width, item.channels)
 
     def _spots(self, site: Site, place: Sequence[Index], counts: Sequence[int]) -> list[Spot]:
         (image, down, across), (_, height, width), item = place, site.area.size, site.item
@@ -69,7 +69,8 @@ class StencilPhase(Phase):
 
     def slack(self, item: Item, size: Sequence[Numbers]) -> Numbers:
         rows, columns = self._slides
-        return -size[1] % item.rows * rows.stride * columns.span(size[2]) + -size[2] % item.columns * columns.stride
+        spare = [up(own, each) * each - own for own, each in zip(size[1:], item[:2], strict=True)]
+        return spare[0] * rows.stride * columns.span(size[2]) + spare[1] * columns.stride
 
     def _loading(self, item: Item, pixels: Numbers, width: Numbers, stride: int = 1) -> Work:
         """A narrow buffer has two pixels across the banks, so items that are an even number apart collide."""

@@ -110,7 +110,7 @@ def _moves(lanes: int) -> dict[str, Row]:
 
 @dataclass(frozen=True, eq=False)
 class OpenCL(InstructionSet):
-    """With `is_approximate`, division and exp may be off by a few ulps. That is for results that are kept in 16 bits."""
+    """With `is_approximate`, division and exp may be off by a few ulps. That is for results kept in 16 bits."""
 
     capability: frozenset[str] = frozenset()
     is_approximate: bool = False

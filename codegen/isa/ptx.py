@@ -84,7 +84,8 @@ def _on_any_lanes(scalars: dict[str, str], lanes: int, tag: str = "") -> dict[st
 def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
     if not capability:
         return {}
-    scalars, vectors, is_ampere = {"dot_bytes": _scalar("int", "dp4a.s32.s32", 3)}, {}, "sm_80" in capability
+    scalars, vectors = {"dot_bytes": _scalar("int", "dp4a.s32.s32", 3)}, dict[str, str]()
+    is_ampere = "sm_80" in capability
     if is_ampere:
         scalars |= {f"{op}imum:float32": _scalar("float", f"{op}.NaN.f32", 2) for op in ("max", "min")}
         scalars |= {f"lower_pairs:{dtype}": _scalar("int", f"min.NaN.{pair}", 2) for dtype, pair in _PAIRS.items()}
