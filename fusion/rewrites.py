@@ -21,8 +21,8 @@ from dynfuse.ir.components.reductions import Reduce
 from dynfuse.ir.components.stencils import DepthwiseConv2d, Pool
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.graph import Graph
-from dynfuse.ir.types import BYTES, is_float
-from dynfuse.ir.window import Window
+from dynfuse.ir.types import BYTES, ceil_div, is_float
+from dynfuse.ir.window import MAX_SPAN, Window
 
 Inputs = tuple[Tensor, ...]
 Uses = Mapping[Tensor, int]
@@ -49,6 +49,7 @@ def simplify(graph: Graph, fuse: bool) -> Graph:
         NestConcats(),
         image_reduction_to_pool,
         *(merging if fuse else []),
+        drop_idle_taps,
         pack_weights,
         unfold_image,
         CopyDeepViews(),
@@ -166,6 +167,29 @@ def pad_into_window(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Te
     ceil_mode = component.window.ceil_mode and component.window.padding != "same"
     conv = replace(component, window=replace(component.window, padding=padding, ceil_mode=ceil_mode))
     return graph.apply(conv, inputs[0].inputs[0], *inputs[1:], name=graph.free_name(old.name))
+
+
+def drop_idle_taps(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:
+    """conv(x, w) -> conv(x, w's inner taps), where a dilation puts the outer ones in the padding for every output."""
+    conv = old.component
+    if not isinstance(conv, Conv2d | DepthwiseConv2d) or conv.settings or (weights := inputs[1].value) is None:
+        return None
+    kept, padding = [], []
+    for slide in conv.slides(*old.input_types):
+        last_start = (slide.output - 1) * slide.stride - slide.before
+        first = min(max(0, ceil_div(-last_start, slide.dilation)), slide.before // slide.dilation, slide.size - 1)
+        end = max(min(slide.size, ceil_div(slide.input + slide.before, slide.dilation)), first + 1)
+        kept.append(slice(first, end))
+        reach = last_start + (end - 1) * slide.dilation + 1
+        padding += slide.before - first * slide.dilation, max(0, reach - slide.input)
+    inner = weights[(slice(None), *kept) if isinstance(conv, Conv2d) else tuple(kept)]
+    if inner.shape == weights.shape or max(padding) > MAX_SPAN:
+        return None
+    conv = replace(conv, window=replace(conv.window, padding=tuple(padding), ceil_mode=False))
+    if conv.result_type(inputs[0].type, inputs[1].type.with_shape(inner.shape), *old.input_types[2:]) != old.type:
+        return None
+    filters = graph.constant(inner, quant=inputs[1].quant)
+    return graph.apply(conv, inputs[0], filters, *inputs[2:], name=graph.free_name(old.name))
 
 
 def map_before_reshape(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Tensor | None:

@@ -9,7 +9,8 @@ from dynfuse.ir.components.base import require_image
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.graph import Data, Graph
-from dynfuse.ir.types import MAX_ELEMENTS, Array, Quant
+from dynfuse.ir.maths import Maths, Operand
+from dynfuse.ir.types import MAX_ELEMENTS, Array, Quant, dense_strides
 from dynfuse.ir.window import MAX_SPAN, Padding, Pair, integers
 
 MAX_PADDED_LENGTH = 2**24  # of an axis that is padded through a table of indices
@@ -158,3 +159,23 @@ def pad_from_inside(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], mo
             require(0 < length <= MAX_PADDED_LENGTH, f"{mode} padding takes an axis of 1 to {MAX_PADDED_LENGTH}")
             x = graph.gather(x, np.pad(np.arange(length, dtype=np.int32), (before, after), mode), axis)  # type: ignore[call-overload]
     return x
+
+
+def flat_index(m: Maths, total: Operand, index: Operand, length: Operand, stride: Operand, end: Operand) -> Operand:
+    """One more axis of a flat index. Out of range on any axis gives `end`, which the gather then refuses."""
+    return m.where((index >= 0) & (index < length) & (total < end), total + index * stride, end)
+
+
+def coordinates_in(graph: Graph, points: Tensor) -> list[Tensor]:
+    """One tensor for each index of the last axis."""
+    *picks, depth = points.type.shape
+    return [graph.reshape(points[(*[slice(None)] * len(picks), slice(n, n + 1))], picks) for n in range(depth)]
+
+
+def gather_points(graph: Graph, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """NumPy's `x[i, j, ...]`, for indices that broadcast together and are not negative."""
+    require(0 < len(coordinates) <= x.type.rank, f"{len(coordinates)} coordinates cannot index {x.type}")
+    lengths, flat = x.type.shape[: len(coordinates)], graph.constant(np.zeros((), coordinates[0].dtype))
+    for index, length, stride in zip(coordinates, lengths, dense_strides(lengths), strict=True):
+        flat = graph.map(flat_index, flat, index, length, stride, math.prod(lengths))
+    return graph.gather(graph.reshape(x, (math.prod(lengths), *x.type.shape[len(lengths) :])), flat)

@@ -3,7 +3,8 @@
 import networkx as nx
 import numpy as np
 import pytest
-from example import floats
+from comparison import check
+from example import Example, floats
 
 import dynfuse as df
 from dynfuse import OutputStage, Quant
@@ -134,3 +135,12 @@ def test_to_networkx_shows_components_and_no_constants():
     assert list(nx.topological_sort(picture)) == ["in", "conv", "relu"]
     assert picture.nodes["conv"]["kind"] == "conv2d"
     assert picture.nodes["relu"]["outputs"] == ["relu"]
+
+
+def test_taps_that_only_see_padding_are_dropped():
+    g = Example()
+    x = g.given(floats(0, (1, 5, 14, 4)))
+    g.output(g.conv2d(x, floats(1, (3, 3, 3, 4)), dilation=12, padding="same"))
+    (kernel,) = df.generate(g, "c").kernels
+    assert "conv2d 1x3" in kernel.report.stages[-1]
+    check(g, "c", fuse=True)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx_builder import Builder, computed, graph_of, results_of, runtime_results
+from onnx_builder import Builder, computed, graph_of, kinds, results_of, runtime_results
 from onnxruntime import quantization
 
 import dynfuse as df
@@ -93,3 +93,22 @@ def test_dynamic_quantisation(tmp_path):
     assert {"DynamicQuantizeLinear", "ConvInteger", "MatMulInteger"} <= {node.op_type for node in model.graph.node}
     ((result,), (expected,)) = results_of(df.load(model), feeds, "cpu").values(), runtime_results(model, feeds).values()
     np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_pytorchs_group_norm_stays_channels_last():
+    b = Builder()
+    image = b.Conv(b.input(b.random(2, 3, 5, 4)), b.random(12, 3, 1, 1))
+    groups = b.InstanceNormalization(b.Reshape(image, [0, 3, -1]), *b.random(2, 3))
+    y = b.Conv(b.Mul(b.Reshape(groups, b.Shape(image)), b.random(12, 1, 1)), b.random(2, 12, 1, 1))
+    assert kinds(b.check(y)).count("transpose") == 2  # the input's and the output's
+
+
+@pytest.mark.parametrize("target", [None, "cpu"])
+def test_keypoints_from_a_heat_map(target):
+    b = Builder()
+    heat = b.Reshape(b.input(b.random(2, 3, 4, 5)), [2, 3, 20])
+    best = b.ArgMax(heat, axis=2)
+    points = b.Concat(b.Div(best, 5), b.Mod(b.Neg(best), 5), axis=2)
+    scores = b.GatherElements(heat, b.Sub(best, 20), axis=2)
+    assigned = b.ScatterND(heat, [[1, -1], [0, 0]], b.input(b.random(2, 20)))
+    b.check(points, scores, assigned, b.GatherND("x0", points, batch_dims=2), target=target)

@@ -210,6 +210,7 @@ def varied_models():
     x = b.QGemm(b.Flatten(x), *activation, weights.reshape(8, 2), 0.1, None, np.int32([1, 2]), domain="com.microsoft")
     y, state = b.LSTM(b.Mul(y, scale), b.random(1, 8, 4), b.random(1, 8, 2), b.random(1, 16), hidden_size=2, outputs=2)
     y = b.GRU(b.Squeeze(y, [1]), b.random(1, 6, 2), b.random(1, 6, 2), None, None, state, direction="reverse")
+    x = b.GatherND(b.GatherElements(b.ScatterND(x, [[1, 0]], [0.5]), b.Mod([[3, 4]], 2), axis=1), [[0, 1]])
     branch = onnx.parser.parse_graph(f"branch () => (inner) {{ inner = LogSoftmax({y}) }}")
     yield b.model(x, b.If(b.Equal(b.Size(y), 8), then_branch=branch, else_branch=branch))
 

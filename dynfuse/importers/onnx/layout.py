@@ -23,6 +23,7 @@ class Placed:
     tensor: Tensor
     shape: Shape
     order: Order
+    origin: "Placed | None" = None  # what it is a reshape of, if that took a transposition that a later one may undo
 
     @staticmethod
     def of(tensor: Tensor, order: Sequence[int] | None = None) -> "Placed":
@@ -64,7 +65,7 @@ class Placed:
 
     def holding(self, tensor: Tensor) -> "Placed":
         """The result of a map of `self.tensor`."""
-        return replace(self, tensor=tensor)
+        return replace(self, tensor=tensor, origin=None)
 
     def arranged(self, order: Sequence[int]) -> "Placed":
         """The same value, held in another order."""
@@ -90,11 +91,14 @@ class Placed:
         )
         if shape == self.shape:
             return self
+        if self.origin:
+            return self.origin.reshaped(shape)
         if not size:
             return Placed(self.tensor, shape, tuple(range(len(shape))))
         runs = sorted(_runs(self.shape, shape), key=lambda run: min(map(self.order.index, run[0])))
         source = self.arranged([*_unit_axes(self.shape), *(axis for old, _ in runs for axis in old)])
-        return Placed(source.tensor, shape, (*_unit_axes(shape), *(axis for _, new in runs for axis in new)))
+        order = (*_unit_axes(shape), *(axis for _, new in runs for axis in new))
+        return Placed(source.tensor, shape, order, None if source.tensor is self.tensor else self)
 
     def with_rank(self, rank: int) -> "Placed":
         """With leading axes of size 1, as broadcasting adds them."""

@@ -11,8 +11,7 @@ from dynfuse.importers.tflite.node import Node, translates
 from dynfuse.ir import composites
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
-from dynfuse.ir.maths import Maths, Operand
-from dynfuse.ir.types import MAX_RANK, dense_strides, normal_axis
+from dynfuse.ir.types import MAX_RANK, normal_axis
 
 MAX_RANGE = 2**24
 
@@ -225,11 +224,6 @@ def _batch_to_space(node: Node) -> Tensor:
     return _like_input(node, x[:, top : -bottom or None, left : -right or None])
 
 
-def flat_index(m: Maths, total: Operand, index: Operand, length: Operand, stride: Operand, end: Operand) -> Operand:
-    """One more axis of a flat index. Out of range on any axis gives `end`, which the gather then refuses."""
-    return m.where((index >= 0) & (index < length) & (total < end), total + index * stride, end)
-
-
 @translates("GATHER")
 def _gather(node: Node) -> Tensor:
     g, x, indices = node.graph, node.x, node.input(1)
@@ -244,7 +238,7 @@ def _gather(node: Node) -> Tensor:
     require(rows <= MAX_RANGE, f"{rows} batches are past the limit of {MAX_RANGE}")
     starts = (np.arange(rows) * shape[axis]).reshape(*shape[:axis], *[1] * len(picks)).astype(indices.dtype)
     indices = g.reshape(indices, (*shape[:batch], *[1] * (axis - batch), *picks))
-    flat = g.map(flat_index, g.constant(starts), indices, shape[axis], 1, rows * shape[axis])
+    flat = g.map(composites.flat_index, g.constant(starts), indices, shape[axis], 1, rows * shape[axis])
     return g.gather(g.reshape(x, (rows * shape[axis], *shape[axis + 1 :])), flat)
 
 
@@ -253,13 +247,7 @@ def _gather_nd(node: Node) -> Tensor:
     g, x, indices = node.graph, node.x, node.input(1)
     require(indices.type.rank and 1 <= indices.type.shape[-1] <= x.type.rank, f"{indices.type} cannot index {x.type}")
     indices = g.cast(indices, "int32") if indices.dtype == "int16" else indices
-    *picks, depth = indices.type.shape
-    lengths = x.type.shape[:depth]
-    flat = g.constant(np.zeros((), indices.dtype))
-    for axis, (length, stride) in enumerate(zip(lengths, dense_strides(lengths), strict=True)):
-        index = g.reshape(_along(indices, len(picks), slice(axis, axis + 1)), picks)
-        flat = g.map(flat_index, flat, index, length, stride, math.prod(lengths))
-    return g.gather(g.reshape(x, (math.prod(lengths), *x.type.shape[depth:])), flat)
+    return composites.gather_points(g, x, composites.coordinates_in(g, indices))
 
 
 @translates("EMBEDDING_LOOKUP")

@@ -4,6 +4,7 @@ from dynfuse.importers.onnx.call import OPERATORS
 from dynfuse.importers.onnx.operators import (
     constants,
     elementwise,
+    indexing,
     products,
     quantization,
     recurrent,
@@ -17,6 +18,7 @@ __all__ = [
     "OPERATORS",
     "constants",
     "elementwise",
+    "indexing",
     "products",
     "quantization",
     "recurrent",

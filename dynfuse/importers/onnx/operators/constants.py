@@ -6,7 +6,7 @@ import numpy as np
 
 from dynfuse.importers.onnx.call import MAX_FOLDED, Call, Value, operator
 from dynfuse.ir.errors import require
-from dynfuse.ir.types import Array, TensorType, broadcast_shapes, normal_axis
+from dynfuse.ir.types import Array, TensorType, normal_axis
 
 FUNCTIONS: dict[str, np.ufunc] = {"Cos": np.cos, "Sin": np.sin}
 LITERALS = {
@@ -70,14 +70,6 @@ def _numbers(call: Call) -> Array:
 def function(call: Call) -> Array:
     x = _numbers(call)
     return np.asarray(FUNCTIONS[call.node.operator](x), x.dtype)
-
-
-@operator("Mod", constants_only=True)
-def mod(call: Call) -> Array:
-    a, b = _numbers(call), call.constant(1)
-    require(a.dtype == b.dtype, f"{a.dtype} and {b.dtype} differ")
-    require(math.prod(broadcast_shapes(a.shape, b.shape)) <= MAX_FOLDED, f"it is past {MAX_FOLDED} elements")
-    return np.asarray(np.fmod(a, b) if call.get("fmod") else np.mod(a, b))
 
 
 @operator("ReduceProd", constants_only=True)

@@ -14,7 +14,7 @@ from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.formulas import round_to_even
 from dynfuse.ir.maths import Formula, Maths, Operand
-from dynfuse.ir.types import is_float
+from dynfuse.ir.types import broadcast_shapes, is_float
 
 
 def above(m: Maths, x: Operand, threshold: Operand) -> Operand:
@@ -156,6 +156,17 @@ def combine(call: Call) -> Placed:
 def mean(call: Call) -> Placed:
     total = reduce(lambda a, b: arithmetic("add", a, b), call.inputs())
     return total.holding(total.tensor / len(call.node.inputs))
+
+
+@operator("Mod", layout="same")
+def mod(call: Call) -> Placed:
+    a, b = call.inputs()
+    if is_float(a.dtype):  # a remainder by way of a rounded quotient would be wrong
+        known = [call.known(position) for position in (0, 1)]
+        require(a.dtype == b.dtype and not any(x is None for x in known), "of floats it takes only constants")
+        require(math.prod(broadcast_shapes(a.shape, b.shape)) <= MAX_FOLDED, f"it is past {MAX_FOLDED} elements")
+        return call.placed(np.asarray((np.fmod if call["fmod"] else np.mod)(call.constant(0), call.constant(1))))
+    return arithmetic("sub", a, arithmetic("mul", arithmetic("div" if call["fmod"] else "floor_div", a, b), b))
 
 
 @operator("PRelu", layout="same")

@@ -124,9 +124,13 @@ def layer_normalization(call: Call) -> list[Placed]:
 
 @operator("InstanceNormalization", layout="same")
 def instance_normalization(call: Call) -> Placed:
-    x = call.input()
+    """PyTorch writes a group norm as this between two reshapes. It is done on the image as that was held."""
+    given = x = call.input()
+    image = given.origin
+    if image and min(x.rank, image.rank) > 2 and image.shape[0] == x.shape[0] and image.shape[1] % x.shape[1] == 0:
+        x = image.reshaped((*x.shape[:2], image.shape[1] // x.shape[1], *image.shape[2:]))
     y = arithmetic("mul", _normalized(call, x, range(2, x.rank)), along_channels(call, call.value(1), x))
-    return arithmetic("add", y, along_channels(call, call.value(2), x))
+    return arithmetic("add", y, along_channels(call, call.value(2), x)).reshaped(given.shape)
 
 
 @operator("GroupNormalization", layout="same")
