@@ -54,9 +54,14 @@ class _Groups:
         self.flow = flow.copy()
         self.members = {tensor: [tensor] for tensor in flow}
         self.leader = {tensor: tensor for tensor in flow}
+        self.order = {tensor: rank for rank, tensor in enumerate(flow)}
+        self.straddled = bytearray(len(flow))  # whether a group has members both up to this rank and past it
 
     def reaches(self, source: Tensor, target: Tensor) -> bool:
-        return nx.has_path(self.flow, self.leader[source], self.leader[target])
+        """No path comes back over a rank that no group straddles, so the search ends at the first past the target."""
+        last = self.straddled.index(0, self.order[target])
+        before = nx.subgraph_view(self.flow, filter_node=lambda x: self.order[x] <= last)
+        return self.order[source] <= last and nx.has_path(before, self.leader[source], self.leader[target])
 
     def has_detour(self, source: Tensor, target: Tensor) -> bool:
         """Whether a path leads from one group to the other through a third, so that merging makes a cycle."""
@@ -69,6 +74,8 @@ class _Groups:
         self.flow.add_edges_from((x, kept) for x in list(self.flow.predecessors(other)) if x is not kept)
         self.flow.add_edges_from((kept, x) for x in list(self.flow.successors(other)) if x is not kept)
         self.flow.remove_node(other)
+        first, last = sorted((self.order[kept], self.order[other]))
+        self.straddled[first:last] = b"\1" * (last - first)
         self.leader.update(dict.fromkeys(self.members[other], kept))
         self.members[kept] += self.members.pop(other)
 
@@ -88,8 +95,8 @@ class _Fuser:
     ) -> None:
         self.estimator, self.placed, self.cuts, self.joins, self.enabled = estimator, placed, cuts, joins, enabled
         self.flow = graph.dataflow()
-        self.order = {tensor: rank for rank, tensor in enumerate(self.flow)}
         self.groups = _Groups(self.flow)
+        self.order = self.groups.order
 
     def units(self) -> list[Unit]:
         computed = [tensor for tensor in self.flow if tensor.family not in (None, Family.VIEW)]
