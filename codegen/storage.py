@@ -101,8 +101,24 @@ def store(pointer: Value, encoding: Encoding, pieces: Sequence[Piece]) -> None:
         for first in range(0, len(pieces), 4):
             _store_packed(pointer, encoding.dtype, pieces[first : first + 4])
         return
+    if encoding.dtype == "bfloat16" and pointer.builder.has("pack_bfloat16", pieces[0].value):
+        pieces = _store_pairs(pointer, pieces)
     for piece in pieces:
         _store_piece(pointer, encoding.dtype, piece)
+
+
+def _store_pairs(pointer: Value, pieces: Sequence[Piece]) -> list[Piece]:
+    """Whole vectors are narrowed to bfloat16 two at a time. It returns the rest."""
+    b, lanes = pointer.builder, pieces[0].value.lanes
+    whole = [piece for piece in pieces if piece.count == lanes]
+    for pair in zip(whole[::2], whole[1::2], strict=False):
+        packed = b.op("pack_bfloat16", *(piece.value for piece in pair), kind=Kind("int32", lanes))
+        if pair[1].offset == pair[0].offset + lanes:
+            b.effect("store", b.address(pointer, pair[0].offset), packed, variant="word")
+            continue
+        for half, piece in enumerate(pair):
+            b.effect("store_half", b.address(pointer, piece.offset), packed, n=half)
+    return [*whole[len(whole) // 2 * 2 :], *(piece for piece in pieces if piece.count < lanes)]
 
 
 def _store_piece(pointer: Value, dtype: str, piece: Piece) -> None:
@@ -185,6 +201,8 @@ def _shared_offset(values: Sequence[Value]) -> int:
 def interleaved(values: Sequence[Value], encoding: Encoding) -> Value:
     """Words that hold one element of each value, the first lowest."""
     b, bits = values[0].builder, 8 * encoding.size
+    if encoding.dtype == "bfloat16" and b.has("interleave_bfloat16", values[0]):
+        return b.op("interleave_bfloat16", *values, kind=Kind("int32", values[0].lanes))
     if is_float(encoding.dtype):
         values = [narrow_bits(value, encoding.dtype) for value in values]
     else:

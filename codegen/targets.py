@@ -22,7 +22,7 @@ _CPUS = {
     "avx512:skylake": (_AVX512, 32, 1024),
     "avx512:cascadelake": (_AVX512 | {"avx512_vnni"}, 32, 1024),
     "avx512:icelake": (_ICELAKE, 48, 1280),
-    "avx512:sapphirerapids": (_ICELAKE | {"avx512_bf16"}, 48, 2048),
+    "avx512:sapphirerapids": (_ICELAKE | {"avx512_bf16", "amx_bf16"}, 48, 2048),
     "avx512:zen4": (_ICELAKE | {"avx512_bf16"}, 32, 1024),
     "avx512:zen5": (_ICELAKE | {"avx512_bf16"}, 48, 1024),
     "neon": (_ARMV8, 32, 512),

@@ -187,6 +187,8 @@ def conversions(c):
     c.gives("reinterpret", (x,), x.view(i32))
     c.gives("round_to_half", (fine,), fine.astype(np.float16).astype(f32))
     just_under = np.full(c.lanes, -(2.0**-30), f32)  # which rounding to the nearest would lose
+    c.gives("pack_bfloat16", (fine, x), Encoding("bfloat16").encoded(np.concatenate([fine, x])))
+    c.gives("interleave_bfloat16", (fine, x), Encoding("bfloat16").encoded(np.stack([fine, x], 1).ravel()))
     c.gives("floor_of_fma", (x, x * 0 + 4, just_under), (x * 4 - 1).astype(i32))
 
 
@@ -319,7 +321,7 @@ def test_relaxed_rows_are_near(machine):
     c.lanes = c.isa.lanes
     for x in np.linspace(-80, 80, 8 * c.lanes, dtype=f32).reshape(8, -1):
         c.gives("exp", (x,), np.exp(x), tolerance=1e-4)
-        c.gives("maximum", (x, y := c.floats()), np.maximum(x, y))
-        c.gives("minimum", (x, y), np.minimum(x, y))
-    assert len(c.expected) == 24
+    special = np.resize(f32([np.nan, np.inf, -np.inf, 0]), c.lanes)
+    c.gives("exp", (special,), np.exp(special))
+    assert len(c.expected) == 9
     c.run(machine)

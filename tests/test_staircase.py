@@ -78,6 +78,7 @@ def test_quantised_sums_are_exact_for_every_pair(target):
         g.output(g.add(a, b, quant=result))
         g.output(g.sub(a, b, quant=result))
         g.output(g.quantize(g.activation(g.dequantize(a) + g.dequantize(b), "relu"), result, "uint8"))
+        g.output(g.quantize(g.dequantize(a), df.Quant(result.scale, -9), "int8"))
     check(g, target, fuse=True, threads=())
 
 

@@ -106,6 +106,8 @@ class DepthwiseBody(WeightedSum):
         uses = [(*word, p) for p in range(len(tile)) for word in words_for(self.columns, p, self.atom.k)]
         for start, taps, p in sorted(uses, key=lambda use: use[0]):
             word = self._word(source, tile[0][v], y, start)
+            if None in taps and self.atom.sums == "float32":  # a weight of zero would not keep a NaN out
+                word &= 0xFFFF if taps[1] is None else -0x10000
             self.add_product(sums[p][v], word, self._weights(tile[0][v], y, taps, plane))
 
     def _word(self, source: Source, first: Cell, tap_y: Index, start: int) -> Value:

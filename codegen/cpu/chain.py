@@ -86,7 +86,7 @@ class Chain:
             return None
         assert stage.slides
         dtype, columns = heavy.inputs[0].dtype, stage.slides[1]
-        rounded = is_float(dtype) and not depthwise and (wished.fast_mode or self.options.precision == "bf16")
+        rounded = is_float(dtype) and (wished.fast_mode or self.options.precision == "bf16")
         dot = isa.byte_atom if dtype in BYTES else isa.bfloat16_atom if rounded else None
         in_halves = dtype == "float16" or (dtype == "float32" and self.options.precision == "f16")
         if in_halves and wished.relaxed and not depthwise and isa.row(HALVES.op, "", isa.lanes):

@@ -60,7 +60,7 @@ class CpuScheduler:
     def write(self, unit: Unit) -> Draft:
         plan = self._plan(unit)
         assert not isinstance(plan, Declined)
-        is_relaxed = any(step.wishes.relaxed for step in plan.steps)
+        is_relaxed = self.options.precision == "bf16" or any(step.wishes.relaxed for step in plan.steps)
         memory = Memory(replace(self.layout, isa=relaxed(self.layout.isa)) if is_relaxed else self.layout, unit.stored)
         plan.emit(memory)
         tilings = {step.stage: Tiling(step.describe(), step.atom, step.pixels, step.vectors) for step in plan.steps}

@@ -11,6 +11,7 @@ _DOWN = "_MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC"
 _EIGHT = "_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)"
 _UPPER_HALF = "_mm256_extracti128_si256({b}, 1)"
 _ORDER_512 = "_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)"
+_ALTERNATE = ", ".join(str(at // 2 + at % 2 * 16) for at in reversed(range(32)))
 _INTERLEAVE = "_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)"
 
 
@@ -165,6 +166,9 @@ _EXTENSIONS = {
     "avx512_vbmi2": {"straddle": "_mm512_shrdi_epi32({a}, {b}, 16)"},
     "avx512_bf16": {
         "dot_bfloat16": "_mm512_dpbf16_ps({c}, (__m512bh){a}, (__m512bh){b})",
+        "pack_bfloat16": "_mm512_cvtne2ps_pbh({b}, {a})",
+        "interleave_bfloat16": f"const __m512i order = _mm512_set_epi16({_ALTERNATE}); "
+        "_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh({b}, {a}))",
         "store:bfloat16": "_mm256_storeu_si256({a}, (__m256i)_mm512_cvtneps_pbh({b}))",
         "store_part:bfloat16": f"_mm256_mask_storeu_epi16({{a}}, {_PART}, (__m256i)_mm512_cvtneps_pbh({{b}}))",
     },
@@ -172,7 +176,7 @@ _EXTENSIONS = {
 
 VNNI = Atom("dot_bytes", "vpdpbusd", "uint8", "int8", k=4)
 PAIRS = Atom("dot_pairs", "vpmaddwd", "int16", "int16", k=2, accumulates=False)  # vpmaddubsw would saturate
-BFLOAT16 = Atom("dot_bfloat16", "vdpbf16ps", "bfloat16", "bfloat16", k=2)
+BFLOAT16 = Atom("dot_bfloat16", "vdpbf16ps", "bfloat16", "bfloat16", k=2)  # on cores with AMX, no quicker than fma
 
 _PREAMBLE = """#include <immintrin.h>
 
@@ -213,7 +217,7 @@ def x86(present: frozenset[str]) -> InstructionSet:
             target=",".join(options), bits=bits, lanes=lanes, size=bits // 8, mask="__mmask16" if wide else "i32x8"
         ),
         byte_atom=VNNI if "dot_bytes" in texts else PAIRS,
-        bfloat16_atom=BFLOAT16 if "dot_bfloat16" in texts else None,
+        bfloat16_atom=BFLOAT16 if "dot_bfloat16" in texts and "amx_bf16" not in present else None,
         integer_vector=f"__m{bits}i",
         flags=tuple(f"-m{option}" for option in options),
         features=features,
