@@ -14,7 +14,7 @@ from dynfuse.backends.base import Executable, WorkGroupTooLarge
 from dynfuse.backends.opencl_device import chosen_device, require_same_process
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.program import ALIGNMENT, Image, Kernel, Port, Program
-from dynfuse.ir.types import Array, ceil_div, item_size, round_up
+from dynfuse.ir.types import Array, item_size, round_up
 
 chosen_device()  # first, because it readies the environment for pyopencl and explains what is missing
 
@@ -122,14 +122,15 @@ class OpenCLExecutable(Executable):
         self._bound: list[Any] = [None] * len(self._ports)
         self._users: list[list[tuple[_Launch, int]]] = [[] for _ in self._ports]
 
-        # Sub-buffers must start at the device's alignment. If that is coarser than the plan's, stretch the plan.
-        stretch = ceil_div(device.device.mem_base_addr_align // 8, ALIGNMENT)
-        self._arena = cl.Buffer(device.context, _READ_WRITE, max(1, program.arena_bytes * stretch))
-        region = functools.cache(self._arena.get_sub_region)
+        # A buffer for each place in the arena: overlapping sub-buffers slow NVIDIA's launches, and crash its driver.
+        places = sorted(
+            (x.place, x.nbytes) for kernel in program.kernels for x in kernel.arguments if x.space == "arena"
+        )
+        arena = {place: cl.Buffer(device.context, _READ_WRITE, nbytes) for place, nbytes in dict(places).items()}
         for launch in self._launches:
             for number, argument in enumerate(launch.kernel.arguments):
                 if argument.space == "arena":
-                    launch.bind(number, region(argument.place * stretch, argument.nbytes))
+                    launch.bind(number, arena[argument.place])
                 else:
                     self._users[sources.port_number(program, argument)].append((launch, number))
 
