@@ -174,7 +174,7 @@ def drop_idle_taps(uses: Uses, graph: Graph, old: Tensor, inputs: Inputs) -> Ten
     conv = old.component
     if not isinstance(conv, Conv2d | DepthwiseConv2d) or conv.settings or (weights := inputs[1].value) is None:
         return None
-    kept, padding = [], []
+    kept, padding = list[slice](), list[int]()
     for slide in conv.slides(*old.input_types):
         last_start = (slide.output - 1) * slide.stride - slide.before
         first = min(max(0, ceil_div(-last_start, slide.dilation)), slide.before // slide.dilation, slide.size - 1)
