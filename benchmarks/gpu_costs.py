@@ -27,25 +27,29 @@ from dynfuse.codegen.gpu.costs import Costs, Tiling
 from dynfuse.codegen.gpu.hardware import NVIDIA
 from dynfuse.codegen.gpu.phase import Item
 from dynfuse.codegen.gpu.planning import Plan
+from dynfuse.codegen.targets import named
+from dynfuse.ir.options import Options
 from dynfuse.ir.units import Declined
 
 CYCLES_PER_SECOND = 1.755e9
 FITTED = [x.name for x in fields(NVIDIA) if x.type is float and x.name != "launch"]
 TOGETHER = 6  # kernels that take turns, so that each meets a cold instruction cache as it would in a network
+# Keeps the GPU busy until all launches are queued, so that no time includes a wait for the host.
+DELAY = "kernel void delay(global float *x) { float y = *x; for (int n = 0; n < 400000; n++) y = y * y + n; *x = y; }"
 
 
 class Captured(Exception):
     pass
 
 
-def fusing(case, target):
+def fusing(case, machine):
     """The arguments that the fuser would get for "path:batch:precision"."""
     path, batch, precision = case.split(":")
     ((name, x),) = df.load(path).inputs.items()
     graph = df.load(path, shapes={name: (int(batch), *x.shape[1:])})
     with mock.patch.object(pipeline, "fuse", side_effect=Captured) as fuse:
         try:
-            df.generate(graph, target, precision=precision or None)
+            pipeline.build_program(graph, machine, Options(precision=precision or None))
         except Captured:
             return fuse.call_args.args
 
@@ -77,7 +81,7 @@ def likely_units(arguments, random):
             cost = scheduler.cost(unit)
             return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.2)
 
-    units = [unit for _ in range(8) for unit in pipeline.fuse(graph, Noisy(), *rest)]
+    units = [unit for _ in range(10) for unit in pipeline.fuse(graph, Noisy(), *rest)]
     return [unit for unit in units if isinstance(scheduler.plan(unit), Plan)]
 
 
@@ -108,9 +112,11 @@ def measure_one(job):
 
     device, random = chosen_device(), np.random.default_rng(seed)
     queue = cl.CommandQueue(device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    arguments = fusing(case, "opencl")
+    arguments = fusing(case, device.machine)
     scheduler, units, seen = arguments[1], likely_units(arguments, random), set()
     layout, flags = scheduler.layout, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    delay, kept = cl.Kernel(device.build(DELAY), "delay"), cl.Buffer(device.context, flags, hostbuf=np.ones(1))
+    delay.set_args(kept)
     noise = np.random.default_rng(0).uniform(0, 1, 1 << 16)
     while time.time() < deadline:
         ready = []
@@ -149,7 +155,8 @@ def measure_one(job):
                 weights = cl.Buffer(device.context, flags, hostbuf=np.pad(draft.weights, (0, 1)))
                 kernel.set_args(*buffers.values(), weights)
                 launches.append((kernel, (draft.kernel.global_size,), (draft.kernel.local_size,), buffers, weights))
-            events = [[cl.enqueue_nd_range_kernel(queue, *x[:3]) for x in launches] for _ in range(7)]
+            cl.enqueue_nd_range_kernel(queue, delay, (1,), (1,))
+            events = [[cl.enqueue_nd_range_kernel(queue, *x[:3]) for x in launches] for _ in range(5)]
             queue.finish()
             with open(out, "a") as file:
                 for (record, draft, _), launch, own in zip(ready, launches, zip(*events, strict=True), strict=True):
@@ -194,7 +201,7 @@ def problems(records, target):
     for record in records:
         by_case[record["case"]][record["unit"]].append(record)
     for case, by_unit in by_case.items():
-        graph, scheduler, *rest = fusing(case, target)
+        graph, scheduler, *rest = fusing(case, named(target))
         units = {}
         pipeline.fuse(
             graph, mock.Mock(cost=lambda unit, units=units: bool(units.setdefault(signature(unit), unit))), *rest

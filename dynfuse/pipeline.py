@@ -13,6 +13,7 @@ from dynfuse.fusion.arena import plan_arena
 from dynfuse.fusion.checks import add_index_checks
 from dynfuse.fusion.fuser import fuse
 from dynfuse.fusion.placement import place_tensors
+from dynfuse.fusion.pooling import pool_in_blocks
 from dynfuse.fusion.rewrites import simplify, with_settings
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
@@ -26,7 +27,7 @@ from dynfuse.ir.units import Draft
 
 def build_program(graph: Graph, machine: Machine, options: Options) -> Program:
     require(graph.outputs, "the graph has no output; mark one with graph.output(tensor)")
-    graph, cuts = _simplified(graph, options)
+    graph, cuts = _simplified(graph, machine, options)
     checks = add_index_checks(graph)
     places = place_tensors(graph)
     ports = {
@@ -60,7 +61,7 @@ def build_program(graph: Graph, machine: Machine, options: Options) -> Program:
     )
 
 
-def _simplified(graph: Graph, options: Options) -> tuple[Graph, set[Tensor]]:
+def _simplified(graph: Graph, machine: Machine, options: Options) -> tuple[Graph, set[Tensor]]:
     """The tensors to cut after pass through the rewrites as outputs, so that none of them is merged away."""
     unknown = [name for name in options.cut_after if name not in graph.tensors]
     require(not unknown, f"cut_after: the graph has no tensor named {unknown}; see graph.tensors")
@@ -69,6 +70,8 @@ def _simplified(graph: Graph, options: Options) -> tuple[Graph, set[Tensor]]:
     graph = graph.rewritten(lambda new, old, inputs: None)
     graph.outputs |= {pin: graph.tensors[name] for pin, name in pins.items()}
     graph = simplify(with_settings(graph, options.settings), options.fuse)
+    if isinstance(machine, Gpu) and options.fuse:
+        graph = graph.rewritten(pool_in_blocks)
     cuts = {graph.outputs.pop(pin) for pin in pins}
     return graph, cuts
 

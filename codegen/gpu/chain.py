@@ -99,10 +99,10 @@ class Chain:
         return is_plain and all(max(slide.before, slide.overhang) < slide.span() for slide in slides)
 
     def _phase(self, stage: Stage, frame: Frame, reads_local: bool) -> Phase:
-        heavy = stage.heavy
+        heavy, written = stage.heavy, sum(self.layout.encoding(x).size for x in stage.tensors if x in self.unit.stored)
         if heavy is None:
-            return MapPhase(stage, frame, self.layout, None, False)
-        common = stage, frame, self.layout, spread_input(heavy), reads_local
+            return MapPhase(stage, frame, self.layout, None, False, written)
+        common = stage, frame, self.layout, spread_input(heavy), reads_local, written
         if heavy.family != Family.CONTRACTION and not isinstance(heavy.component, DepthwiseConv2d):
             return PoolPhase(*common) if stage.slides else ResizePhase(*common)
         stated = wishes(heavy, self.options, TEXEL)

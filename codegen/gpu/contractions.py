@@ -10,7 +10,7 @@ from dynfuse.codegen.bodies.contraction import ContractionBody
 from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
-from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Vector, Work, divides, up
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Vector, Work, divides, up
 from dynfuse.codegen.gpu.stencils import lanes_of
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.storage import Encoding
@@ -162,25 +162,30 @@ class MatrixPhase(ContractionPhase):
         ]
         splits = self._splits(ceil_div(self.taps * self.depth, QUAD * self._words * self.atom.k), 16)
         items = [Item(1, m, n, lanes, split) for m in heights for n, lanes in shapes for split in splits]
-        return [item for item in items if item.columns * item.channels <= (128 if item.split == 1 else 32)]
+        if self.frame.has_windows and not wished.pixels and self.extent[2] > QUADS:
+            items += [Item(rows, 2, n, lanes) for rows in (2, 3, 4, 5, 8) for n, lanes in shapes]
+        return [x for x in items if x.rows * x.columns * x.channels <= (128 if x.split == 1 else 32)]
 
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
-        return up(math.prod(size), QUAD * item.columns), up(width, QUADS * item.channels)
+        """With several rows an item is a rectangle. That may overhang, but its addresses are far cheaper."""
+        rectangles = size[0] * up(size[1], item.rows) * up(size[2], QUADS)
+        runs = up(math.prod(size), QUAD * item.columns)
+        return np.where(item.rows > 1, rectangles, runs), up(width, QUADS * item.channels)
 
     def is_even(self, item: Item, width: Numbers) -> Numbers:
         return True
 
-    def least_store_lines(self, is_global: bool) -> int:
-        return QUAD if is_global else 1
+    def global_lines(self, item: Item, width: Numbers, size: int) -> Numbers:
+        return np.maximum(item.lanes * size / 4, min(QUAD, self.channels * size / 16))
 
     def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
         return divides(QUADS * item.lanes, chunk)
 
     def _unroll(self, item: Item) -> Numbers:
-        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.columns // 2 + item.channels)), 1, 8)
+        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.rows * item.columns // 2 + item.channels)), 1, 8)
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
-        loaded, blocks = item.columns / 2, item.channels / 2
+        loaded, blocks = item.rows * item.columns / 2, item.channels / 2
         pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
         steps, products = pairs * 2 / self._words, pairs * loaded * blocks
         is_whole = self._is_in_pieces
@@ -190,9 +195,13 @@ class MatrixPhase(ContractionPhase):
             steps * loaded * addressing + (pairs + 1) * blocks + products,
             loaded * np.maximum(2 * pairs, steps * scattered) + (4 * pairs + 1) * blocks,
             np.ceil(steps / self._unroll(item)),
-            item.columns * item.channels + np.minimum(steps, 2) * self._words * (loaded + item.channels),
+            2 * loaded * item.channels + np.minimum(steps, 2) * self._words * (loaded + item.channels),
             products,
-            places=item.columns + loaded * (2 if not self.reads_local else self.taps > 1),
+            places=np.where(
+                item.rows > 1,
+                3 + loaded * 0.6,
+                loaded * (4 if self.frame.has_windows and (self.taps > 1 or not self.reads_local) else 2),
+            ),
         )
 
     def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
@@ -202,18 +211,31 @@ class MatrixPhase(ContractionPhase):
         # Which pixel each column of a product is. Those that are stored at once, or else loaded, are best neighbours.
         held = (own, own + QUAD) if site.fills_local else (own * 2, own * 2 + 1)
         loaded = b.let("loaded", quad // 2 + quad % 2 * QUAD) if site.fills_local else quad
-        firsts = [(down * (item.columns // 2) + n) * QUADS for n in range(item.columns // 2)]
         count, last = item.channels // item.lanes, chunk[1] // item.lanes - 1
         places = [(across * count + n) * QUADS + quad for n in range(count)]
         yield Job(
-            [self._numbered_spot(site.area, first + at) for first in firsts for at in held],
+            self._in_products(site, down, held),
             [
                 Vector(chunk[0] + minimum(at, last) * item.lanes + lane(item.lanes), item.lanes, (last - at,))
                 for at in places
             ],
             item.lanes,
-            loaded=[self._numbered_spot(site.area, first + loaded) for first in firsts],
+            loaded=self._in_products(site, down, [loaded]),
         )
+
+    def _in_products(self, site: Site, number: Index, columns: Sequence[Index]) -> list[Spot]:
+        """These pixels of each of an item's products."""
+        area, item, (images, height, width) = site.area, site.item, site.area.size
+        if item.rows == 1:
+            firsts = [(number * (item.columns // 2) + n) * QUADS for n in range(item.columns // 2)]
+            return [self._numbered_spot(area, first + at) for first in firsts for at in columns]
+        counts = images, ceil_div(height, item.rows), ceil_div(width, QUADS)
+        image, down, across = (site.team.b.let("item", at) for at in unravel(number, counts))
+        places = [(down * item.rows + n, across * QUADS + at) for n in range(item.rows) for at in columns]
+        return [
+            self._spot(area, (image, minimum(y, height - 1), minimum(x, width - 1)), height - 1 - y, width - 1 - x)
+            for y, x in places
+        ]
 
     def _new_body(self, site: Site) -> MatrixBody:
         return MatrixBody(site.memory, self.heavy, self.atom, site.item.lanes, site.span, site.team.in_warp)

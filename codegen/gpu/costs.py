@@ -46,6 +46,7 @@ class Load(NamedTuple):
     local_bytes: Numbers
     threads: Numbers  # that it has work for
     is_possible: Numbers
+    code: Numbers  # instructions, which are slow the first time
 
 
 @dataclass
@@ -106,10 +107,14 @@ class Costs:
 
         pixels, is_split = item.rows * item.columns, item.split > 1
         sums, vectors = pixels * item.channels, pixels * item.channels / item.lanes
-        result_bytes = self._result_bytes(number)
-        store_lines = vectors * np.maximum(
-            item.lanes * result_bytes / 4, phase.least_store_lines(number == len(self.routine.phases) - 1)
+        store_lines = vectors * (bool(phase.written) + len(phase.image_operands) * bool(phase.stage.heavy))
+        store_lines = (
+            store_lines * phase.global_lines(item, width, phase.written or phase.operand.size) * hw.global_line
         )
+        if number + 1 < len(self.routine.phases):
+            store_lines = store_lines + vectors * np.maximum(
+                1, item.lanes * self.routine.phases[number + 1].operand.size / 4
+            )
         ending = sums * (phase.finishing_cost + 0.5) + vectors + pixels
         # Where the rounds are unrolled, the compiler works out the addresses once, before the loop over chunks.
         is_hoisted = (rounds <= phase.unrolled_rounds) & (calls > 1)
@@ -117,33 +122,41 @@ class Costs:
         kept = np.where(is_tail, sums, is_hoisted * rounds * work.places * hw.place_registers)
         ends = (1 if is_tail else calls) / item.split
         instructions = calls * (work.instructions + is_split * (sums + hw.item_instructions)) + ends * ending + placing
-        lines = calls * (work.lines + is_split * 2 * sums) + ends * store_lines
+        lines = (
+            calls * (work.lines * (1 if phase.reads_local else hw.global_line) + is_split * 2 * sums)
+            + ends * store_lines
+        )
         busy = warps * self._overlapped(instructions * hw.issue, lines * hw.line, calls * work.products * hw.matrix)
         serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)
         waits = calls * work.waits + (1 if is_tail else calls) * bool(phase.image_operands)
         barriers = calls * (phase.reads_local + is_split)
         latency = rounds * (serial * hw.instruction_latency + waits * hw.load_latency) + barriers * hw.barrier
+        latency = latency + rounds * calls * work.products * hw.matrix_latency
 
-        is_even, all_alike = phase.is_even(item, width), phase.channels % width == 0
+        all_alike = phase.channels % width == 0
+        is_even = phase.is_even(item, width) & phase.is_even(item, phase.channels % width)
         is_possible = (width >= phase.channels) | phase.can_start_at(item, width)
-        is_possible = is_possible & (~(is_split | is_tail) | ((rounds == 1) & is_even & all_alike))
+        may_differ = all_alike | bool(phase.layout.isa.features and not is_tail)  # see planning's `_shares`
+        is_possible = is_possible & (~(is_split | is_tail) | ((rounds == 1) & is_even & may_differ))
         if is_tail:
             is_possible = is_possible & ~is_split & ((tiling.trips == 1) | phase.takes_parts_of(tiling.chunk))
-        local_bytes = is_split * (tiling.threads * (sums + 2 * pixels) * 4 + 64)
+        local_bytes = is_split * (tiling.threads * (sums + 2 * pixels) * 4 + 64) * (2 - all_alike)
         if number:
             local_bytes = local_bytes + self._buffer_bytes(number, phase.slack(item, self.sizes[number]))
             local_bytes = local_bytes - self._buffer_bytes(number, 0)
+        code = (work.instructions / np.maximum(1, work.waits) + ending) * np.minimum(rounds, phase.unrolled_rounds)
         penalty = np.where(is_even & all_alike, 1, UNEVEN_PENALTY)
         needed = up(up(workers * item.split, rounds), max(hw.warp, phase.together)) * max(hw.warp, phase.together)
         return Load(
-            busy * penalty, latency * penalty, work.registers - is_tail * sums, kept, local_bytes, needed, is_possible
+            busy * penalty,
+            latency * penalty,
+            work.registers - is_tail * sums,
+            kept,
+            local_bytes,
+            needed,
+            is_possible,
+            code,
         )
-
-    def _result_bytes(self, number: int) -> int:
-        phases = self.routine.phases
-        if number + 1 < len(phases):
-            return phases[number + 1].operand.size
-        return phases[number].layout.encoding(phases[number].stage.tensors[-1]).size
 
     def _wanted(self, registers: Numbers) -> Numbers:
         return registers * self.hardware.register_factor + self.hardware.spare_registers
@@ -192,16 +205,24 @@ class Costs:
         """What a work-group brings into its unit's cache for this phase."""
         channels = self.width(number) * (self.tiling.trips if phase in self.routine.chunked else 1)
         pixels, weights = math.prod(self.sizes[number]), phase.heavy.inputs[1].type.size if phase.atom else 0
-        fetched = channels * pixels * len(phase.image_operands) * phase.operand.size
+        sector = self.hardware.sector
+        fetched = (
+            pixels * len(phase.image_operands) * (channels * phase.operand.size + sector * (channels < phase.channels))
+        )
+        fetched = fetched + pixels * bool(phase.written) * (
+            channels * phase.written + sector * (channels < phase.channels)
+        )
         if phase.atom:
             whole = weights * item_size(phase.atom.w)  # small weights stay there from one work-group to the next
             shared = np.minimum(1, 1 / up(self.groups, self.gpu.compute_units) + whole / self.hardware.local_bytes)
             fetched = fetched + whole * channels / phase.channels * shared
         if phase.feed and not phase.reads_local:
             depth = channels if phase.stage.is_channelwise else phase.feed.type.shape[-1]
-            fetched = fetched + math.prod(phase.fed_size(self.sizes[number])) * depth * phase.operand.size
-        if phase is self.routine.phases[-1]:
-            fetched = fetched + pixels * channels * self._result_bytes(number)
+            pixel = depth * phase.operand.size + sector * (depth < phase.feed.type.shape[-1])
+            area = phase.fed_size(self.sizes[number])
+            fetched = fetched + math.prod(area) * pixel * (
+                1 + (phase.slides is not None and not phase.frame.has_windows and phase.slides[0].size > 1)
+            )
         return fetched
 
     def total(self, items: Sequence[Item]) -> tuple[Numbers, Tiling]:
@@ -215,8 +236,12 @@ class Costs:
         turns = sum(self.turn(load, resident, registers, threads) for load in loads) + hw.group_start / resident
         fetched = sum(self._fetched_bytes(number, phase) for number, phase in enumerate(self.routine.phases))
         from_memory = max(0, self.traffic - hw.cache_bytes / 2) / (hw.memory_rate * self.gpu.compute_units)
-        cycles = self._overlapped((each_unit + last_wave) * turns, each_unit * fetched / hw.cache_rate, from_memory)
+        fetching = self._overlapped(
+            self.groups * fetched / self.gpu.compute_units / hw.cache_rate, each_unit * fetched / hw.unit_rate
+        )
+        cycles = self._overlapped((each_unit + last_wave) * turns, fetching, from_memory)
         cycles = cycles + hw.dispatch * self.groups / self.gpu.compute_units
         is_possible = np.logical_and.reduce([local_bytes <= self.gpu.local_bytes, *(x.is_possible for x in loads)])
         fitted = self.tiling._replace(threads=threads, registers=self._allowed(resident, threads))
-        return np.where(is_possible, cycles + hw.start, np.inf), fitted
+        code = sum(load.code for load in loads)
+        return np.where(is_possible, cycles + hw.start + code * hw.code, np.inf), fitted

@@ -34,6 +34,11 @@ class Hardware:
     spare_registers: float = 28  # for indices and pointers
     register_factor: float = 1.0
     spilling: float = 2.0  # the power of a shortage of registers that it slows a phase by
+    global_line: float = 1.2  # how much dearer a line of the cache is than one of local memory
+    sector: float = 24  # bytes that are moved in vain, for each pixel of which only some channels are wanted
+    unit_rate: float = 60  # the most bytes in a cycle that one unit can fetch
+    matrix_latency: float = 8
+    code: float = 0.5  # to fetch an instruction for the first time
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
 

@@ -117,6 +117,7 @@ class Phase(ABC):
     layout: Layout
     feed: Tensor | None
     reads_local: bool
+    written: int  # bytes that go to global memory, for each result
     wishes: Wishes = field(default_factory=Wishes)
     atom: Atom | None = None
 
@@ -129,7 +130,7 @@ class Phase(ABC):
     def signature(self) -> Hashable:
         """All that its costs depend on."""
         read = [(x.type.shape, self.layout.stride(x, -1)) for x in (self.feed, *self.stage.operands) if x]
-        kept = self.operand, self.layout.encoding(self.stage.tensors[-1]), self.atom, self.wishes
+        kept = self.operand, self.written, self.atom, self.wishes
         return type(self), self.stage.shape, self.slides, self.groups, self.finishing_cost, *read, *kept
 
     @cached_property
@@ -171,8 +172,9 @@ class Phase(ABC):
         """That it reads of a pixel, even if there are fewer."""
         return 1
 
-    def least_store_lines(self, is_global: bool) -> int:
-        return 1
+    def global_lines(self, item: Item, width: Numbers, size: int) -> Numbers:
+        """How many cache lines a warp touches, to load or store one vector each of elements of this `size`."""
+        return np.maximum(item.lanes * size / 4, 32 * item.lanes / np.minimum(width, 32 * item.lanes))
 
     def takes_parts_of(self, span: Numbers) -> Numbers:
         """Whether it can add up its feed's channels this many at a time."""

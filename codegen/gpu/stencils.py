@@ -45,7 +45,8 @@ class MapPhase(Phase):
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
         values, operands = item.columns * item.channels, len(self.stage.operands)
         loads = values if self._is_planar else item.columns
-        return Work(2 * loads + 8 * item.columns, values * operands * self.operand.size / 4, 1, values * operands)
+        lines = values if self._is_planar else item.columns * self.global_lines(item, width, self.operand.size)
+        return Work(2 * loads, lines * operands, 0, values * operands, places=item.columns * (1 + operands))
 
     def results(self, site: Site, job: Job, sums: Sums) -> None:
         return None
@@ -78,7 +79,10 @@ class StencilPhase(Phase):
         collides = self.reads_local & (width * self.operand.size < 128) & (item.columns * stride % 2 == 0)
         each = np.ceil(words / 4) + item.channels * (self.operand.size < 4) + 2 * (not self.reads_local)
         waits = 1 + (not self.reads_local) * pixels * words / 48
-        return Work(pixels * each, pixels * np.maximum(words, 1) * (1 + collides), waits, 3 * item.channels)
+        lines = np.maximum(words, 1) * (1 + collides)
+        if not self.reads_local:
+            lines = self.global_lines(item, width, self.operand.size) * item.channels / item.lanes
+        return Work(pixels * each, pixels * lines, waits, 3 * item.channels)
 
 
 class _Unrolled(DepthwiseBody):
@@ -147,8 +151,8 @@ class PoolPhase(StencilPhase):
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
         taps = np.ceil(self._taps / item.split)
         loading = self._loading(item, taps, width)
-        waits = 0 if self.reads_local else np.ceil(taps / 8)
-        return loading._replace(instructions=loading.instructions + taps * (item.channels + 2), waits=waits)
+        waits, each = 0 if self.reads_local else np.ceil(taps / 8), item.channels + np.where(item.split > 1, 5, 1)
+        return loading._replace(instructions=loading.instructions + taps * each, waits=waits)
 
     def start(self, site: Site, job: Job) -> Sums:
         if site.item.split == 1:
