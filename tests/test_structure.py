@@ -86,6 +86,16 @@ def dense_convolutions():
     return g
 
 
+def narrow_convolutions():
+    g = Example()
+    x = floats(0, (2, 5, 14, 9))
+    x[0, 2, 6, 0] = np.nan
+    g.output(g.conv2d(g.given(x), floats(1, (1, 3, 3, 9)), floats(2, 1), padding="same", stride=(1, 2)))
+    x = g.given(integers(3, (1, 4, 17, 21), "int8"), df.Quant(0.1, -7))
+    g.output(g.conv2d(x, integers(4, (3, 5, 5, 21), "int8"), integers(5, 3, "int32"), padding="same"))
+    return g
+
+
 def enlargements():
     g = Example()
     for dtype, mode, last in (("uint8", "bilinear", False), ("int8", "nearest", True), ("float32", "bilinear", False)):
@@ -96,16 +106,17 @@ def enlargements():
 
 
 @pytest.mark.parametrize("target", CPUS)
-def test_dense_convolutions_and_enlargements_take_their_own_paths(target):
+def test_dense_and_narrow_convolutions_and_enlargements_take_their_own_paths(target):
     stages = [stage for kernel in df.generate(dense_convolutions(), target).kernels for stage in kernel.report.stages]
     assert len(stages) == 5 and all("Winograd" in stage for stage in stages)
+    assert "elements of the window" in df.generate(narrow_convolutions(), target).kernels[0].heading
     kernels = df.generate(enlargements(), target).kernels
     assert len(kernels) == 6 and all("planes" in kernel.heading for kernel in kernels)
 
 
 @pytest.mark.parametrize("target", ["cpu", "avx2", "c", "neon"], indirect=True)
 def test_those_paths_match_the_reference(target):
-    check(side_by_side([dense_convolutions(), enlargements()]), target, fuse=True)
+    check(side_by_side([dense_convolutions(), narrow_convolutions(), enlargements()]), target, fuse=True)
 
 
 def relaxable(is_relaxed):

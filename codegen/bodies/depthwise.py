@@ -35,15 +35,19 @@ def vectors_with_outliers(planes: Sequence[Array], lanes: int) -> Array:
 
 
 def words_for(columns: Slide, pixel: int, k: int) -> list[tuple[int, Taps]]:
-    """The words that hold an output's taps: each one's first column, which is a multiple of half a word."""
-    taps = {pixel * columns.stride - columns.before + tap * columns.dilation: tap for tap in range(columns.size)}
-    words = []
-    while taps:
-        first = min(taps)
-        starts = (first - first % k, first - first % max(k // 2, 1))
-        start = max(starts, key=lambda start: sum(start + at in taps for at in range(k)))
-        words.append((start, tuple(taps.pop(start + at, None) for at in range(k))))
-    return words
+    """The words that hold an output's taps, each with its first column. They straddle two only if they are fewer so."""
+
+    def from_multiples_of(step: int) -> list[tuple[int, Taps]]:
+        taps = {pixel * columns.stride - columns.before + tap * columns.dilation: tap for tap in range(columns.size)}
+        words = []
+        while taps:
+            first = min(taps)
+            starts = (first - first % k, first - first % step)
+            start = max(starts, key=lambda start: sum(start + at in taps for at in range(k)))
+            words.append((start, tuple(taps.pop(start + at, None) for at in range(k))))
+        return words
+
+    return min(from_multiples_of(k), from_multiples_of(max(k // 2, 1)), key=len)
 
 
 class DepthwiseBody(WeightedSum):

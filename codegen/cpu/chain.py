@@ -10,6 +10,7 @@ from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread
 from dynfuse.codegen.cpu.contractions import ContractionStep
+from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring
 from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
@@ -76,6 +77,7 @@ class Chain:
         wished = wishes(heavy, self.options, lanes)
         atom = self._atom(stage, wished)
         kind = WinogradStep if WinogradStep.suits(stage, atom, wished) else _STEPS[heavy.family]
+        kind = DotStep if DotStep.suits(stage, atom, wished, lanes) else kind
         return kind(stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])
 
     def _atom(self, stage: Stage, wished: Wishes) -> Atom | None:
@@ -125,7 +127,7 @@ class Chain:
         assert feed
         if slides is None or isinstance(step, ReductionStep):
             return True
-        if any(slide.is_padded for slide in slides) or is_spread(step.heavy):
+        if any(slide.is_padded for slide in slides) or is_spread(step.heavy) or isinstance(step, DotStep):
             return False
         side_by_side, encoding = self.layout.stride(feed, -1) == 1, self.layout.encoding(self.layout.source_of(feed))
         if isinstance(step, StencilStep):
@@ -150,14 +152,18 @@ class Chain:
         ring: Ring
         if reader.stage.is_channelwise:
             ring = LaneRing(*common, channels=channels)
-        elif isinstance(producer, MapStep) and atom and self._comes_in_planes(producer, reader):
+        elif (
+            isinstance(producer, MapStep)
+            and isinstance(reader, ContractionStep)
+            and self._comes_in_planes(producer, reader)
+        ):
             ring = PlanarRing(*common, channels=channels)
         elif self._passes_quads(producer, reader):
             ring = QuadRing(*common, channels=channels)
         else:
             ungrouped = getattr(reader.heavy.component, "groups", 1) == 1 and columns.dilation == 1
             whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
-            ring = PixelRing(*common, channels=channels, whole_rows=whole_rows)
+            ring = PixelRing(*common, channels=channels, whole_rows=whole_rows or isinstance(reader, DotStep))
             if isinstance(producer, MapStep) and channels % producer.lanes and ring.pitch == channels:
                 producer.across_pixels = self._runs_on(producer) or channels < producer.lanes / 4
         if isinstance(producer, MapStep):
@@ -166,11 +172,11 @@ class Chain:
 
     def _passes_quads(self, producer: Step, reader: Step) -> bool:
         """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""
-        atom, slides = reader.atom, reader.stage.slides or ()
+        slides = reader.stage.slides or ()
         return bool(
             isinstance(producer, StencilStep)
-            and atom
-            and atom.k == 4
+            and isinstance(reader, ContractionStep)
+            and reader.atom.k == 4
             and self.layout.isa.row("order_bytes", "int32", reader.lanes)
             and all(slide.is_point and not slide.is_padded for slide in slides)
             and getattr(reader.heavy.component, "groups", 1) == 1

@@ -21,6 +21,7 @@ from dynfuse.ir.types import ceil_div, item_size, round_up
 
 MULTIPLY_LATENCY = 4  # cycles
 TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's refill
+SHORT_STEPS, SMALL_TILE = 8, 12  # a reduction that is unrolled, and the vectors of a tile whose end is hidden
 STREAM_RATE = 28  # bytes of weights that the L2 cache delivers in a cycle
 MOST_PIXELS, MOST_VECTORS = 14, 6  # of a tile; with more vectors, compilers load each weight again for each pixel
 LOW_REGISTER_SLACK = 3  # a 16-bit lane operand must be in the lower half of the registers, so compilers need room
@@ -60,7 +61,8 @@ class TileModel:
         step_bytes = n * isa.lanes * 4
         streamed = step_bytes / STREAM_RATE if self.steps * step_bytes > self.l1_bytes * 0.6 else 0
         step = max(multiplies, loads / 2, streamed, MULTIPLY_LATENCY) + loads / 16 + streamed / 16 + 4 * spilt
-        return self.steps * step + TILE_OVERHEAD
+        # The end of a small tile overlaps the next one's multiplies, as both fit in the core's scheduler.
+        return self.steps * step + (TILE_OVERHEAD if self.steps > SHORT_STEPS else max(0, m * n - SMALL_TILE))
 
     def row(self, width: int, needed: int, m: int, n: int) -> float:
         parts = [(across * along, p, v) for across, p in split(width, m) for along, v in split(needed, n)]
@@ -168,6 +170,8 @@ class ContractionStep(Step):
     def emit(self, band: Band, chunk: Chunk) -> None:
         body, per_row = self.body, ceil_div(self.width, self.pixels)
         unroll = ceil_div(self.wishes.depth or 1, self.atom.k * self._words)
+        if math.prod(self._runs) <= SHORT_STEPS and self._words == 1 and not self.wishes.depth:
+            unroll = SHORT_STEPS
         for y, x, pixels in self._tiles_of_rows(band):
             tile = pixel_tile(pixels, *chunk, self.lanes)
             following = (body.block_of(tile[0][0])[0] + 1) * body.block_bytes

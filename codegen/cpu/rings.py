@@ -148,7 +148,9 @@ class PixelRing(Ring):
 
     @property
     def pitch(self) -> int:
-        pitch = self.channels if self.whole_rows else round_up(self.channels, self.k)
+        if self.whole_rows:
+            return self.channels
+        pitch = round_up(self.channels, self.k)
         return pitch + CACHE_LINE // self.encoding.size * (pitch * self.encoding.size % ALIASING_PITCH == 0)
 
     @property

@@ -67,7 +67,8 @@ _BOTH = {
         for part in range(16)
     )
     + "found",
-    "dot_pairs": "$_add_epi32({c}, $_madd_epi16({a}, {b}))",
+    # In assembly, since the compiler would regroup a tile's additions, and then spill them.
+    "dot_pairs": '__asm__("vpaddd %1, %0, %0" : "+v"(c) : "v"($_madd_epi16({a}, {b}))); c',
 }
 
 _AVX2 = {
