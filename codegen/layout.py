@@ -55,6 +55,8 @@ class Layout:
 
     def stride(self, tensor: Tensor, axis: int) -> int | None:
         """In elements, if the tensor can be addressed directly and has one stride on this axis."""
+        if not tensor.type.rank:
+            return 1
         source, position = self.behind(tensor, _anywhere(tensor))
         line = self.offset(source, position).linear_in(str(axis % tensor.type.rank)) if self.is_stored(source) else None
         return line and (line[1] if tensor.type.shape[axis % tensor.type.rank] > 1 else 1)
