@@ -66,7 +66,8 @@ def _emulated(kernel):
         f"#define mma_{x}_{'i32' if x == 's8' else 'f32'}x4(a, b, c) emulated_mma_{x}(a, b, c, exchange)"
         for x in ("f16", "bf16", "s8")
     ]
-    function = kernel.function.replace(") {\n", f") {{\n    local int exchange[{6 * kernel.local_size}];\n", 1)
+    exchange = f"    local int exchange[{6 * kernel.local_size}];\n"
+    function = re.sub(r"^(?=    \w.*;$)", exchange, kernel.function, count=1, flags=re.MULTILINE)
     return replace(kernel, prelude=(helpers[0], MEANINGS, *calls, *helpers[1:]), function=function, options=())
 
 
