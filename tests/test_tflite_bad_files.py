@@ -88,6 +88,9 @@ def test_a_dead_channel_may_have_a_zero_scale():
     weights = b.model.buffers[b.graph.tensors[1].buffer]
     weights.data = np.concatenate([np.zeros(18, np.uint8), weights.data[18:]])
     assert df.load(b.to_bytes()).is_static
+    quantization, weights.data = b.graph.tensors[1].quantization, np.zeros_like(weights.data)
+    quantization.scale, quantization.zeroPoint = [0.0], [0]
+    assert df.load(b.to_bytes()).is_static
 
 
 def loads_or_refuses(data):

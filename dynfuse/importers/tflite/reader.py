@@ -204,6 +204,8 @@ def _quant(table: Table, value: Array | None) -> Quant | None:
         # Converters have given a zero scale to a channel whose weights are all zero.
         is_dead = ~np.moveaxis(value, axis, 0).reshape(len(scales), -1).any(axis=1)
         scales[is_dead & (scales == 0)] = np.finfo(np.float32).tiny
+    elif value is not None and scales.tolist() == [0] and not value.any():  # and to a whole tensor of zeros
+        scales[0] = np.finfo(np.float32).tiny
     return Quant(scales, _list(table.ZeroPointAsNumpy()) or 0, axis)
 
 
