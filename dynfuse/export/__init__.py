@@ -63,7 +63,7 @@ def _project(program: Program, prefix: str, embed_weights: bool) -> dict[str, st
         kernels = {f"kernels/kernels{n}.cl": sources.joined(group) for n, group in enumerate(groups.values())}
         copied = {}
         templates |= {x: x for x in ("opencl.c", "dynfuse_opencl.h", "dynfuse_opencl_api.h")}
-        facts |= {"option_sets": list(groups), "port_number": lambda x: sources.port_number(program, x)}
+        facts |= {"option_sets": list(groups), **_opencl_buffers(program)}
     else:
         kernels = {f"kernels/{kernel.symbol}.c": f"{kernel.source}\n" for kernel in sources.distinct(program.kernels)}
         copied = {name: text for name, text in runtime.items() if name.endswith(".h")}
@@ -88,6 +88,18 @@ def _project(program: Program, prefix: str, embed_weights: bool) -> dict[str, st
         for name, template in templates.items()
     }
     return rendered | copied | kernels
+
+
+def _opencl_buffers(program: Program) -> dict[str, object]:
+    """One for each port and then for each place in the arena, since overlapping sub-buffers crash NVIDIA's driver."""
+    ports = [port.type.nbytes for port in (*program.inputs, *program.outputs)]
+    places = dict(sorted((x.place, x.nbytes) for k in program.kernels for x in k.arguments if x.space == "arena"))
+    numbers = {place: number for number, place in enumerate(places, len(ports))}
+
+    def buffer_numbers(kernel: Kernel) -> list[int]:
+        return [numbers[x.place] if x.space == "arena" else sources.port_number(program, x) for x in kernel.arguments]
+
+    return {"buffer_bytes": [*ports, *places.values()], "buffer_numbers": buffer_numbers}
 
 
 def _port(port: Port, role: str, number: int) -> dict[str, object]:
