@@ -4,7 +4,7 @@
 "qemu", "opencl", "module:NAME" or a program's name. With CI=true a skip is a failure.
 
 No install can supply hardware, so where it is missing these are deselected: tests marked `gpu` or
-`needs("cpu:FEATURE")`, and those whose `target` has an instruction set that this processor lacks.
+`needs("cpu:FEATURE")`, and those whose `target` or `machine` has an instruction set that this processor lacks.
 """
 
 import functools
@@ -18,22 +18,17 @@ import pytest
 
 import dynfuse as df
 from dynfuse.backends import compiler, emulated, host
+from dynfuse.codegen.targets import named
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
-TARGET_NEEDS = {
-    "cpu": (),
-    "avx2": ("cpu:avx2", "cpu:fma"),
-    "c": (),
-    "neon": ("qemu",),
-    "neon:cortex-a76": ("qemu",),
-    "opencl": ("opencl",),
-}
-OTHER_TARGET_NEEDS = {"avx512": ("cpu:avx512bw", "cpu:avx512_vnni")}
+TARGETS = ("cpu", "avx2", "c", "neon", "neon:cortex-a76", "opencl")
 
 
 def needs_of(target):
-    return (TARGET_NEEDS | OTHER_TARGET_NEEDS).get(target.partition(":")[0], ())
+    if target.startswith("avx"):
+        return [f"cpu:{feature}" for feature in named(target).features]
+    return {"neon": ["qemu"], "opencl": ["opencl"]}.get(target.partition(":")[0], [])
 
 
 @functools.cache
@@ -81,8 +76,9 @@ def pytest_configure(config):
 def lacks_hardware(item):
     needs = [need for marker in item.iter_markers("needs") for need in marker.args]
     needs += ["gpu"] if item.get_closest_marker("gpu") else []
-    if hasattr(item, "callspec") and isinstance(target := item.callspec.params.get("target"), str):
-        needs += needs_of(target)
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    for target in map(parameters.get, ("target", "machine")):
+        needs += needs_of(target) if isinstance(target, str) else []
     return any(lacking(need) for need in needs if need == "gpu" or need.startswith("cpu:"))
 
 
@@ -119,7 +115,7 @@ def need():
     return skip_unless
 
 
-@pytest.fixture(scope="session", params=TARGET_NEEDS)
+@pytest.fixture(scope="session", params=TARGETS)
 def target(request):
     """Every kind of target. Choose others with `@pytest.mark.parametrize("target", [...], indirect=True)`."""
     skip_unless(*needs_of(request.param))
