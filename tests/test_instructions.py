@@ -220,6 +220,7 @@ def loads_and_stores(c):
 def rearranging(c):
     a, b, lanes, places = c.integers(), c.integers(), c.lanes, c.integers(low=0, high=2 * c.lanes - 1)
     c.gives("lane_numbers", (), np.arange(lanes, dtype=i32), "int32")
+    c.gives("load_pair", (c.placed(a),), np.resize(a[:2], lanes))
     c.gives("rotate", (a,), np.roll(a, -1), n=1)
     c.gives("permute", (a, places), a[places % lanes])
     c.gives("shuffle", (a, b), np.concatenate([a, b])[places], n=", ".join(map(str, places)))

@@ -1,15 +1,19 @@
-"""Contractions whose sums are held in pairs while they accumulate: of pixels, or of half-precision numbers."""
+"""Contractions whose sums are held in pairs until they finish: of pixels, of steps, or of half-precision numbers."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from dynfuse.codegen import shuffles
 from dynfuse.codegen.bodies.contraction import ContractionBody, Tap
 from dynfuse.codegen.bodies.outliers import OutlierBody
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, lane
-from dynfuse.codegen.values import Value, splat
+from dynfuse.codegen.values import Value, as_float, splat
 from dynfuse.ir.index import Index
+from dynfuse.ir.kernel import Kind
+from dynfuse.ir.types import ceil_div
 
 
 class PixelPairBody(ContractionBody):
@@ -56,6 +60,46 @@ class PixelPairBody(ContractionBody):
 
 class PixelPairOutlierBody(OutlierBody, PixelPairBody):
     """The outliers' steps come after the sums are apart again."""
+
+
+class StepPairBody(ContractionBody):
+    """Each channel takes two lanes, for the even and the odd steps of a run, which has an even number of them.
+
+    Channels then come in half vectors, so 24 of them waste no lanes of 16, and one load of x serves twice the lanes.
+    """
+
+    @cached_property
+    def _packed_weights(self) -> Value:
+        packed = self.interleaved(self.blocks())
+        paired = np.ascontiguousarray(packed.reshape(len(packed), -1, 2, self.block, self.atom.k).swapaxes(2, 3))
+        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
+
+    def start(self, tile: Tile) -> Sums:
+        zero = splat(self.b.literal(0, self.atom.sums), self.lanes)
+        halves = ceil_div(2 * sum(cell.count for cell in tile[0]), self.lanes)
+        return [[self.b.variable(zero, f"sum{p}_{half}") for half in range(halves)] for p in range(len(tile))]
+
+    def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
+        self.prefetch(tap, first, count)
+        start = self.weight_index(tile[0][0], tap, first)[0] * self.step_lanes
+        weights = [self.load_weights(start + half * self.lanes) for half in range(len(sums[0]))]
+        for cells, row in zip(tile, sums, strict=True):
+            (address,) = source.words(Cell(self.input_position(cells[0], tap, first * self.atom.k), 1, 1)).inputs
+            x = self.b.op("load_pair", address, kind=Kind("int32", self.lanes))
+            for total, w in zip(row, weights, strict=True):
+                self.add_product(total, as_float(x) if self.atom.k == 1 else x, w)
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
+        def joined(halves: Sequence[Value], cell: Cell) -> Value:
+            lanes = [(half, at) for half in halves for at in range(self.lanes)]
+            even, odd = (shuffles.picked(lanes[step::2], self.lanes) for step in (0, 1))
+            return even + odd + self.first_sum(cell)
+
+        totals = [
+            [joined(row[2 * v : 2 * v + 2], cell) for v, cell in enumerate(cells)]
+            for cells, row in zip(tile, sums, strict=True)
+        ]
+        return super().finish(tile, totals)
 
 
 class HalvesBody(ContractionBody):

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from dynfuse.codegen.bodies.contraction import LONGEST_UNROLLED, ContractionBody, weight_excess
 from dynfuse.codegen.bodies.outliers import OutlierBody, outlier_share
-from dynfuse.codegen.bodies.pairs import HalvesBody, PixelPairBody, PixelPairOutlierBody
+from dynfuse.codegen.bodies.pairs import HalvesBody, PixelPairBody, PixelPairOutlierBody, StepPairBody
 from dynfuse.codegen.bodies.weighted import has_packed_weights
-from dynfuse.codegen.cpu.rings import PixelRing, PlanarRing
+from dynfuse.codegen.cpu.rings import PixelRing, PlanarRing, QuadRing
 from dynfuse.codegen.cpu.steps import VARIANT_PENALTY, Band, Chunk, Range, Step, split
 from dynfuse.codegen.isa.relaxed import HALVES
 from dynfuse.codegen.isa.table import Atom, InstructionSet
@@ -28,12 +28,9 @@ LOW_REGISTER_SLACK = 3  # a 16-bit lane operand must be in the lower half of the
 LEAST_PREFETCHED = 16 << 10  # bytes of a step's weights
 PREFETCH_STRIDES = range(4, 129)  # bytes for each step: less hides too little to matter, and more cannot be hidden
 
-_BODIES = {  # by whether pixels are paired, and whether outliers are listed
-    (False, False): ContractionBody,
-    (False, True): OutlierBody,
-    (True, False): PixelPairBody,
-    (True, True): PixelPairOutlierBody,
-}
+JOIN_CYCLES = 1.5  # to add up a vector whose channels have two lanes each
+
+Choice = tuple[float, int, int, type[ContractionBody]]  # the cycles for a row, and the pixels and vectors of a tile
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def best_tile(
 
 class ContractionStep(Step):
     atom: Atom
-    lists_outliers = pairs_pixels = False
+    body_kind = ContractionBody
 
     @property
     def _groups(self) -> int:
@@ -121,41 +118,46 @@ class ContractionStep(Step):
         return runs, ceil_div(length, self.atom.k)
 
     def choose_tile(self, multiple: int) -> None:
-        needed, wished = ceil_div(self.channels // self._groups, self.lanes), self._wished_vectors
-        pixels = tuple(self._allowed_pixels(MOST_PIXELS, multiple))
+        best = min(self._choices(tuple(self._allowed_pixels(MOST_PIXELS, multiple))), key=lambda choice: choice[0])
+        cycles, self.pixels, self.vectors, self.body_kind = best
+        self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
+        if issubclass(self.body_kind, PixelPairBody):
+            self.atom = replace(self.atom, instruction="smmla")
+
+    def _choices(self, pixels: tuple[int, ...]) -> Iterator[Choice]:
+        """The best tile for each body that can do the job."""
+        outputs, wished, (runs, steps) = self.channels // self._groups, self._wished_vectors, self._runs
+        needed, packed = ceil_div(outputs, self.lanes), has_packed_weights(self.heavy)
         most = min(needed, MOST_VECTORS if self.width > 1 else 2 * MULTIPLY_LATENCY)
         vectors = (min(wished, needed),) if wished else tuple(range(1, most + 1))
-        runs, steps = self._runs
-        model = TileModel(
-            self.isa,
-            self.cpu.l1_bytes,
-            self.atom,
-            self._words,
-            runs * steps,
-            unrolled=steps if steps <= LONGEST_UNROLLED and self._words == 1 else 1,
-            aligned=has_packed_weights(self.heavy),
-        )
-        can_pair = self.atom.k == 4 and self._words > 1 and steps % 2 == 0 and self.isa.row("dot_pixel_pairs", "", 4)
-        has_excess = weight_excess(self.heavy, self.atom) is not None
-        outliers = min(outlier_share(self.heavy), 1) if has_excess else 0
+        unrolled = steps if steps <= LONGEST_UNROLLED and self._words == 1 else 1
+        model = TileModel(self.isa, self.cpu.l1_bytes, self.atom, self._words, runs * steps, 0, False, unrolled, packed)
+        pairs_pixels = self.atom.k == 4 and self._words > 1 and self.isa.row("dot_pixel_pairs", "", self.lanes)
+        models = [model, *([replace(model, paired=True)] if pairs_pixels and steps % 2 == 0 else [])]
+        tiles = [best_tile(each, self.width, needed, pixels, vectors) for each in models]
 
-        def choice(model: TileModel) -> tuple[float, int, int, bool, bool]:
-            cycles, m, n = best_tile(model, self.width, needed, pixels, vectors)
-            extra_steps = 0 if model.spare else 1 - (1 - outliers) ** (n * self.lanes * self.atom.k)
-            return cycles * (1 + extra_steps), m, n, model.paired, has_excess and not model.spare
+        if weight_excess(self.heavy, self.atom) is not None:
+            share = min(outlier_share(self.heavy), 1)
+            for (cycles, m, n), listing in zip(tiles, (OutlierBody, PixelPairOutlierBody), strict=False):
+                yield cycles * (2 - (1 - share) ** (n * self.lanes * self.atom.k)), m, n, listing
+            yield *best_tile(replace(model, spare=1), self.width, needed, pixels, vectors), ContractionBody
+            return
+        plain = HalvesBody if self.atom == HALVES else ContractionBody
+        yield from ((*tile, kind) for tile, kind in zip(tiles, (plain, PixelPairBody), strict=False))
 
-        others = [replace(model, paired=True)] * bool(can_pair) + [replace(model, spare=1)] * has_excess
-        cycles, self.pixels, self.vectors, self.pairs_pixels, self.lists_outliers = min(map(choice, [model, *others]))
-        self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
-        if self.pairs_pixels:
-            self.atom = replace(self.atom, instruction="smmla")
+        side_by_side = not isinstance(self.ring, PlanarRing | QuadRing) and self.isa.row("load_pair", "", self.lanes)
+        if side_by_side and packed and steps % 2 == 0 and self.atom.op != "mul_add" and not wished:
+            halves, in_pairs = ceil_div(2 * outputs, self.lanes), replace(model, steps=runs * steps // 2, unrolled=1)
+            counts = tuple(n for n in range(1, min(halves, MOST_VECTORS) + 1) if n % 2 == 0 or n == halves)
+            cycles, m, n = best_tile(in_pairs, self.width, halves, pixels, counts)
+            yield cycles + self.width * needed * JOIN_CYCLES, m, ceil_div(n, 2), StepPairBody
 
     def _cycles_per_vector(self) -> float:
         return self._cycles
 
     def begin(self, band: Band) -> None:
-        kind = HalvesBody if self.atom == HALVES else _BODIES[self.pairs_pixels, self.lists_outliers]
-        self.body = kind(band.memory, self.heavy, self.atom, self.lanes, self.chunk, self._words, self._whole_rows)
+        words = 2 if self.body_kind is StepPairBody else self._words
+        self.body = self.body_kind(band.memory, self.heavy, self.atom, self.lanes, self.chunk, words, self._whole_rows)
 
     def prefetch(self, start: Index, tile: Index, tiles: int, skipped: Index | int = 0) -> None:
         """Each of the `tiles` that share some weights fetches a part of those that follow, from byte `start`.
@@ -169,8 +171,8 @@ class ContractionStep(Step):
 
     def emit(self, band: Band, chunk: Chunk) -> None:
         body, per_row = self.body, ceil_div(self.width, self.pixels)
-        unroll = ceil_div(self.wishes.depth or 1, self.atom.k * self._words)
-        if math.prod(self._runs) <= SHORT_STEPS and self._words == 1 and not self.wishes.depth:
+        unroll = ceil_div(self.wishes.depth or 1, self.atom.k * body.words)
+        if math.prod(self._runs) <= SHORT_STEPS and body.words == 1 and not self.wishes.depth:
             unroll = SHORT_STEPS
         for y, x, pixels in self._tiles_of_rows(band):
             tile = pixel_tile(pixels, *chunk, self.lanes)

@@ -30,6 +30,7 @@ _BOTH = {
     "splat:float32": "$_set1_ps({a})",
     "splat:int32": "$_set1_epi32({a})",
     "load:float32": "$_loadu_ps({a})",
+    "load_pair": "int64_t pair; memcpy(&pair, {a}, 8); $_set1_epi64$X(pair)",
     "load:int32": "$_loadu_$S({a})",
     "load:word": "$_loadu_$S({a})",
     "load:int16": "$_cvtepi16_epi32($H({a}))",
