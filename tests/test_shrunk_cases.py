@@ -57,6 +57,20 @@ def views_may_be_stacked_to_any_depth(g):
     g.output(x)
 
 
+@case
+def wide_halves_at_any_alignment_on_pocl(g):
+    x = g.given(floats(0, (1, 28, 19, 65), "float16"))
+    g.output(g.conv2d(x, floats(1, (65, 1, 1, 65), scale=0.1), settings=df.DirectConv2dSettings(n0=8)) + x)
+
+
+@case
+def an_image_mirrors_part_of_the_arena(g):
+    x = g.activation(g.given(floats(0, (1, 2, 3, 8))), "tanh")
+    g.cut(x)
+    settings = df.DirectConv2dSettings(export_input_to_cl_image=True, export_output_to_cl_image=True)
+    g.output(g.softmax(g.conv2d(x, floats(1, (8, 3, 3, 8)), padding="same", settings=settings), 1))
+
+
 @pytest.mark.parametrize("target", ["cpu", "avx2", "neon", "opencl", "opencl:mali-g78"], indirect=True)
 def test_they_match_the_reference(target):
     check(side_by_side(CASES), target, fuse=True, threads=(3,))

@@ -47,7 +47,7 @@ def _arithmetic(lanes: int) -> dict[str, Row]:
         "shift_right_zeros": _wrapping(">>", "uint{N}"),
         "high_product": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b}) + (1 << 30)) >> 31)",
         "high_product_down": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b})) >> 31)",
-        "round_to_half": "ushort bits[16]; vstore_half{N}_rte({a}, 0, (half *)bits); vload_half{N}(0, (half *)bits)",
+        "round_to_half": "ushort16 bits; vstore_half{N}_rte({a}, 0, (half *)&bits); vload_half{N}(0, (half *)&bits)",
     }
     scalar = rows(
         {
@@ -89,6 +89,14 @@ def _moves(lanes: int) -> dict[str, Row]:
         "load:float16": "vload_half{N}(0, ({S} const half *){a})",
         "store:float16": "vstore_half{N}_rte({b}, 0, ({S} half *){a})",
     }
+    if lanes >= 8:  # PoCL's forms of these need a whole vector's alignment
+        texts = {
+            **{key.replace(":", "_aligned:"): text for key, text in texts.items()},
+            "load:float16": "const ushort{N} bits = vload{N}(0, ({S} const ushort *){a}); "
+            "vload_half{N}(0, (const half *)&bits)",
+            "store:float16": "ushort{N} bits; vstore_half{N}_rte({b}, 0, (half *)&bits); "
+            "vstore{N}(bits, 0, ({S} ushort *){a})",
+        }
     for dtype in _PLAIN:
         own = _TYPES[dtype]
         is_narrow = dtype != "word" and dtype != working_dtype(dtype)
