@@ -1,4 +1,7 @@
-"""Whole networks against ONNX Runtime. DYNFUSE_ONNX_MODELS adds a folder from benchmarks/export_models.py."""
+"""Whole networks against ONNX Runtime.
+
+DYNFUSE_ONNX_MODELS adds a folder from benchmarks/export_models.py, and DYNFUSE_MODEL_TARGET replaces "cpu".
+"""
 
 import os
 from pathlib import Path
@@ -26,7 +29,7 @@ def loaded(shared, path):
 
 
 def compiled_result(model, feeds):
-    (result,) = df.compile(df.load(model), target="cpu").run(feeds).values()
+    (result,) = df.compile(df.load(model), target=os.getenv("DYNFUSE_MODEL_TARGET", "cpu")).run(feeds).values()
     return result
 
 

@@ -1,4 +1,6 @@
-"""Real TFLite models against LiteRT's reference kernels."""
+"""Real TFLite models against LiteRT's reference kernels. DYNFUSE_MODEL_TARGET compiles them all for that target."""
+
+import os
 
 import numpy as np
 import pytest
@@ -11,6 +13,9 @@ from dynfuse.photos import photo_as_input
 
 MOBILENETS = ["mobilenet_v2_1.0_224_quant", "tf2_mobilenet_v2_1.0_224_ptq"]
 OTHERS = ["deeplabv3_mnv2_dm05_pascal_quant", "kws_ref_model", "vww_96_float", "vww_96_int8"]
+COMPILED = [*((name, "cpu") for name in OTHERS), ("kws_ref_model", "neon"), ("kws_ref_model", "opencl")]
+if chosen := os.getenv("DYNFUSE_MODEL_TARGET"):
+    COMPILED = [(name, chosen) for name in MOBILENETS + OTHERS]
 
 
 def feeds_for(graph, shared):
@@ -38,12 +43,12 @@ def test_every_imported_tensor_is_what_litert_computes(name, shared):
     assert differences(actual, run_litert(path.read_bytes(), feeds, every_tensor=True)) == []
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_the_compiled_model_matches_litert(name, shared):
+@pytest.mark.parametrize(("name", "target"), COMPILED, indirect=["target"])
+def test_the_compiled_model_matches_litert(name, target, shared):
     path = shared / f"models/{name}.tflite"
     graph = df.load(path)
     feeds, exact = feeds_for(graph, shared), up_to_softmax(graph)[-1]
-    actual = df.compile(df.load(path, outputs=[exact, *graph.outputs])).run(feeds)
+    actual = df.compile(df.load(path, outputs=[exact, *graph.outputs]), target=target).run(feeds)
     expected = run_litert(path.read_bytes(), feeds, every_tensor=True)
     assert differences({exact: actual[exact]}, expected) == []
     for output, x in graph.outputs.items():
