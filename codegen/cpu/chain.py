@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from dynfuse.codegen.bodies.contraction import weight_excess
 from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
 from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
@@ -173,7 +172,7 @@ class Chain:
 
     def _passes_quads(self, producer: Step, reader: Step) -> bool:
         """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""
-        slides, fills_half = reader.stage.slides or (), 0 < reader.channels % reader.lanes <= reader.lanes // 2
+        slides = reader.stage.slides or ()
         return bool(
             isinstance(producer, StencilStep)
             and isinstance(reader, ContractionStep)
@@ -181,7 +180,6 @@ class Chain:
             and self.layout.isa.row("order_bytes", "int32", reader.lanes)
             and all(slide.is_point and not slide.is_padded for slide in slides)
             and getattr(reader.heavy.component, "groups", 1) == 1
-            and not (fills_half and weight_excess(reader.heavy, reader.atom) is None)  # pairs of steps gain more
             and not (producer.wishes.pixels or reader.wishes.pixels)
         )
 
