@@ -25,13 +25,16 @@ _WORTH_A_HUGE_PAGE = 256 << 10
 # NumPy's C interface fixes an array's data pointer just after the object header. `array.ctypes.data` gives the same
 # number, but costs a microsecond.
 _DATA_POINTER = object.__basicsize__
-_pointer_at = c_void_p.from_address
+_TUPLE_ITEMS = tuple.__basicsize__
 
 
 class _Call(ctypes.Structure):
-    """The runtime's `df_call`."""
+    """The runtime's `df_array_call`, which starts with a `df_call`."""
 
-    _fields_ = tuple((name, c_void_p) for name in ("program", "ports", "weights", "workspace", "pool", "seconds"))
+    _fields_ = (
+        *((name, c_void_p) for name in ("program", "ports", "weights", "workspace", "pool", "seconds", "arrays")),
+        *((name, ctypes.c_size_t) for name in ("count", "data_offset")),
+    )
 
 
 class _Context:
@@ -42,6 +45,7 @@ class _Context:
         self.workspace = paged(arena + threads * scratch)
         self.ports = (c_void_p * (len(program.inputs) + len(program.outputs)))()
         self.call = _Call(table, ctypes.addressof(self.ports), weights.ctypes.data, self.workspace.ctypes.data, pool)
+        self.call.count, self.call.data_offset = len(self.ports), _DATA_POINTER
         self.reference = ctypes.byref(self.call)
 
 
@@ -60,12 +64,16 @@ class NativeExecutable(Executable):
         self._new_context = functools.partial(_Context, program, threads, table, weights, pool)
         self._idle = [self._new_context()]  # popping and appending are atomic, so there is no lock to survive a fork
         self._kernel_count = len(program.kernels)
-        self._df_run = self._runtime.df_run
+        self._df_run, self._df_run_arrays = self._runtime.df_run, self._runtime.df_run_arrays
 
     def run(self, ports: Sequence[Array]) -> None:
-        context = self._context()
-        context.ports[:] = [_pointer_at(id(array) + _DATA_POINTER) for array in ports]
-        self._df_run(context.reference)
+        try:  # `_context`, without the cost of a call
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        arrays = tuple(ports)
+        context.call.arrays = id(arrays) + _TUPLE_ITEMS
+        self._df_run_arrays(context.reference)
         self._idle.append(context)
 
     def time_kernels(self, ports: Sequence[Array], repeats: int) -> Array:
@@ -112,6 +120,7 @@ def _runtime(found: compiler.Compiler) -> ctypes.CDLL:
     """Never unloaded, since it has a handler for forks."""
     runtime = _load(compiler.runtime_library(found))
     runtime.df_run.restype = runtime.df_run_kernel.restype = runtime.df_pool_free.restype = None
+    runtime.df_run_arrays.restype = None
     runtime.df_pool_new.restype = c_void_p
     return runtime
 
