@@ -6,6 +6,8 @@ from dataclasses import replace
 import handmade
 import numpy as np
 import pytest
+from comparison import check
+from example import Example, integers
 
 from dynfuse import backends
 from dynfuse.backends import compiler
@@ -300,6 +302,14 @@ def check_every_row(machine):
         hidden = {key for key in table if {f"{key}:int32", f"{key}:float32"} <= table.keys()}
         assert {key for key in table if (is_vector, key) not in c.seen} <= UNSEEN | hidden
     c.run(machine)
+
+
+def test_a_partial_load_stays_partial(need):
+    """Every array touches a guard page here."""
+    need("cpu:avx512bw", "cpu:avx512_vnni")
+    g = Example()
+    g.output(g.given(integers(0, (8, 4), "int32")) + g.given(integers(1, 4, "int32")))
+    check(g, "avx512", fuse=True, threads=())
 
 
 def test_every_row_does_what_it_means(machine):

@@ -101,17 +101,19 @@ _AVX2 = {
 }
 
 _PART = "(1 << {n}) - 1"
+# Where GCC sees that only a load's first lanes are used, it drops the mask, and so reads past the tensor's end.
+_HIDDEN_PART = f'__mmask16 part = {_PART}; __asm__("" : "+k"(part)); '
 _AVX512 = {
     "lane_numbers": "_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)",
     "load:uint8": "_mm512_cvtepu8_epi32(_mm_loadu_si128({a}))",
     "load:int8": "_mm512_cvtepi8_epi32(_mm_loadu_si128({a}))",
-    "load_part:float32": f"_mm512_maskz_loadu_ps({_PART}, {{a}})",
-    "load_part:int32": f"_mm512_maskz_loadu_epi32({_PART}, {{a}})",
-    "load_part:uint8": f"_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8({_PART}, {{a}}))",
-    "load_part:int8": f"_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8({_PART}, {{a}}))",
-    "load_part:int16": f"_mm512_cvtepi16_epi32(_mm256_maskz_loadu_epi16({_PART}, {{a}}))",
-    "load_part:uint16": f"_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16({_PART}, {{a}}))",
-    "load_part:float16": f"_mm512_cvtph_ps(_mm256_maskz_loadu_epi16({_PART}, {{a}}))",
+    "load_part:float32": _HIDDEN_PART + "_mm512_maskz_loadu_ps(part, {a})",
+    "load_part:int32": _HIDDEN_PART + "_mm512_maskz_loadu_epi32(part, {a})",
+    "load_part:uint8": _HIDDEN_PART + "_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(part, {a}))",
+    "load_part:int8": _HIDDEN_PART + "_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(part, {a}))",
+    "load_part:int16": _HIDDEN_PART + "_mm512_cvtepi16_epi32(_mm256_maskz_loadu_epi16(part, {a}))",
+    "load_part:uint16": _HIDDEN_PART + "_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(part, {a}))",
+    "load_part:float16": _HIDDEN_PART + "_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(part, {a}))",
     **{f"store:{dtype}": "_mm256_storeu_si256({a}, _mm512_cvtepi32_epi16({b}))" for dtype in ("int16", "uint16")},
     "store:float16": f"_mm256_storeu_si256({{a}}, _mm512_cvtps_ph({{b}}, {_NEAREST}))",
     "store_part:float32": f"_mm512_mask_storeu_ps({{a}}, {_PART}, {{b}})",
