@@ -21,6 +21,9 @@ def scaled(constant: Constant, x: Value, multiplier: Array, shift: Array, roundi
         reach = x.reach or (np.asarray(x.limits[0]), np.asarray(x.limits[1]))
         if lines := staircase.fit(multiplier, shift, rounding, bounds, *reach):
             return _along_lines(constant, x, lines)
+    is_one_sum = rounding == "single" or (bounds and bounds[0] >= 0)  # with no negative tie that matters
+    if x.builder.has("high_word", x) and is_one_sum and shift.min() >= 2 and multiplier.min() >= 0:
+        return _in_one_sum(constant, x, multiplier, shift, rounding)
     if shift.min() < 0:
         x = _shifted_left(constant, x, np.maximum(-shift, 0))
     right, factor = np.maximum(shift, 0), constant(multiplier, "multipliers")
@@ -46,6 +49,14 @@ def _along_lines(constant: Constant, x: Value, lines: staircase.Lines) -> Value:
         intercept = multiply_add(real, constant(lines.slope_rest, "slope_rests"), intercept)
     operands = alike(real, constant(lines.slope, "slopes"), intercept)
     return x.builder.op("floor_of_fma", *operands, kind=Kind("int32", x.lanes)).within(-(2**30), 2**30)
+
+
+def _in_one_sum(constant: Constant, x: Value, multiplier: Array, shift: Array, rounding: str) -> Value:
+    """Both roundings' halves are added to the 64-bit product. Past a shift of 31 every result is zero."""
+    factor, bits = constant(np.where(shift > 31, 0, multiplier), "multipliers"), np.minimum(shift, 31)
+    operands = alike(x, factor, constant(1 << bits - 2, "halves"))
+    high = x.builder.op("high_word", *operands, n=0 if rounding == "single" else 2**30)
+    return (high >> constant(bits - 1, "shifts")).within(-(2**30), 2**30)
 
 
 def _shifted_left(constant: Constant, x: Value, bits: Array) -> Value:

@@ -98,6 +98,7 @@ NVIDIA_EXAMPLES = {
     "stem": lambda: stem("f16"),
     "uint8": quantised_block,
     "squeeze": lambda: squeeze_excite("f16"),
+    "int8": lambda: quantised_block("int8", 0),
 }
 
 

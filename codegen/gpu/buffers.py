@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.gpu.frame import Area, Frame
-from dynfuse.codegen.gpu.memory import narrowed, zero_filled
+from dynfuse.codegen.gpu.narrowing import store_narrowed, whole_words, zero_filled
 from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.storage import Encoding, Piece
 from dynfuse.codegen.tile import Cell, Tile, Values, first_lane
@@ -65,21 +65,14 @@ class LocalBuffer:
         count = cell.lanes if is_whole_pixel else cell.count
         return Piece(self._offset(cell), zero_filled(value, cell.count, cell.lanes), count)
 
-    def _words(self, piece: Piece) -> Value | None:
-        offset, value, count = piece
-        is_whole = count == value.lanes and offset.is_multiple_of(count)
-        return narrowed(value, self.encoding) if is_whole and self.b.has("narrow", value, self.encoding.dtype) else None
-
     def prepare(self, cells: Sequence[Cell], row: Sequence[Value]) -> None:
         """Do now what can be done before `store`. A condition around a store alone needs no branch."""
         for piece in map(self._piece, cells, row):
             self.b.address(self.pointer, piece.offset)
-            self._words(piece)
+            whole_words(piece, self.encoding)
 
     def store(self, tile: Tile, values: Values) -> None:
         for cells, row in zip(tile, values, strict=True):
             for piece in map(self._piece, cells, row):
-                if (words := self._words(piece)) is not None:
-                    self.b.effect("store_aligned", self.b.address(self.pointer, piece.offset), words, variant="word")
-                else:
+                if not store_narrowed(self.pointer, self.encoding, piece):
                     storage.store(self.pointer, self.encoding, [piece])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
 from dynfuse.codegen.bodies.mma import piece_words
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread, spread_input
@@ -109,7 +110,9 @@ class Chain:
         wished, dtype = self._completed(heavy, stated), heavy.inputs[0].dtype
         plain = plain_atom(working_dtype(dtype), wished.fma is not False)
         if stage.is_channelwise:
-            return DepthwisePhase(*common, wished, plain)
+            return DepthwisePhase(
+                *common, wished, self.layout.isa.byte_atom if self._is_dotted(stage, wished) else plain
+            )
         rounded = self._rounded_dtype(heavy, stated)
         if (atom := self._matrix_atom(heavy, stated, rounded)) and (
             phase := MatrixPhase(*common, stated, atom)
@@ -120,6 +123,16 @@ class Chain:
         depth, groups = _depth(heavy), getattr(heavy.component, "groups", 1)
         has_dot = dtype in BYTES and has_packed_weights(heavy) and (depth % 4 == 0 or (depth < 4 and groups == 1))
         return ContractionPhase(*common, wished, self.layout.isa.byte_atom if has_dot else plain)
+
+    def _is_dotted(self, stage: Stage, wished: Wishes) -> bool:
+        """Whether a depthwise convolution can use the dot product."""
+        heavy, slides = stage.heavy, stage.slides
+        assert heavy and slides
+        is_able = (
+            heavy.inputs[0].dtype in BYTES and has_packed_weights(heavy) and self.layout.isa.row("pick_bytes", "", 1)
+        )
+        fits = heavy.type.shape[-1] % 4 == 0 and wished.channels in (None, 4) and not is_spread(heavy)
+        return bool(is_able and fits and slides[1].dilation == 1 and 1 < slides[1].size <= WIDEST_UNROLLED)
 
     def _completed(self, heavy: Tensor, stated: Wishes) -> Wishes:
         """With the configuration table's choices where nothing was stated."""

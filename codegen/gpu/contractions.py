@@ -189,7 +189,7 @@ class MatrixPhase(ContractionPhase):
         pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
         steps, products = pairs * 2 / self._words, pairs * loaded * blocks
         is_whole = self._is_in_pieces
-        addressing = 1 if self.reads_local else 40 if not is_whole else 1 if self.taps == 1 else 5
+        addressing = 1 if self.reads_local else 80 if not is_whole else 1 if self.taps == 1 else 5
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
         return Work(
             steps * loaded * addressing + (pairs + 1) * blocks + products,

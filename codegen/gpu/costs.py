@@ -126,7 +126,12 @@ class Costs:
             calls * (work.lines * (1 if phase.reads_local else hw.global_line) + is_split * 2 * sums)
             + ends * store_lines
         )
-        busy = warps * self._overlapped(instructions * hw.issue, lines * hw.line, calls * work.products * hw.matrix)
+        busy = warps * self._overlapped(
+            instructions * hw.issue,
+            lines * hw.line,
+            calls * work.products * hw.matrix,
+            ends * sums * phase.special_functions * hw.special,
+        )
         serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)
         waits = calls * work.waits + (1 if is_tail else calls) * bool(phase.image_operands)
         barriers = calls * (phase.reads_local + is_split)

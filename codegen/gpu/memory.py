@@ -8,11 +8,13 @@ import numpy as np
 from dynfuse.codegen import storage
 from dynfuse.codegen.builder import LANE
 from dynfuse.codegen.gpu.configuration import TEXEL
+from dynfuse.codegen.gpu.narrowing import SIGN_BITS, narrowed, store_narrowed, zero_filled
+from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory
-from dynfuse.codegen.storage import Encoding, assembled, element
+from dynfuse.codegen.storage import Encoding, Piece, assembled, element
 from dynfuse.codegen.tile import Cell, Tile, Values, first_lane, lane
-from dynfuse.codegen.values import Value, convert, splat, where
+from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.index import Index
@@ -22,6 +24,7 @@ from dynfuse.ir.program import Image
 from dynfuse.ir.types import FLOATS, Array, ceil_div, is_float, working_dtype
 
 AFTER_TENSORS = 1 << 20  # the weights' place among the parameters, which the images follow
+CACHE_LINE = 128  # bytes
 WEIGHT_IMAGE_WIDTH = 1024  # texels; a power of two makes coordinates cheap
 
 
@@ -31,7 +34,9 @@ class DeviceMemory(Memory):
         self.gpu = gpu
         self.images: dict[Value, tuple[Value, Image]] = {}  # by the pointer that each stands in for
         self.filters_in_image = False  # for the body that is being written
-        self.b.declare("parameter", kind=Kind("uint8", space="global"), n=AFTER_TENSORS, label="weights")
+        self._all_weights = self.b.declare(
+            "parameter", kind=Kind("uint8", space="global"), n=AFTER_TENSORS, label="weights"
+        )
 
     def pointer(self, tensor: Tensor) -> Value:
         pointer = super().pointer(tensor)
@@ -47,6 +52,15 @@ class DeviceMemory(Memory):
         pointer = super().data(np.pad(array.ravel(), (0, width * height * TEXEL - array.size)), label, dtype, key)
         self._add_image(pointer, Image(width, height, pointer.dtype, weights_offset=int(pointer.n)), "the weights")
         return pointer
+
+    def prefetch_weights(self, team: Team) -> None:
+        """At the top of the kernel, ask for all the weights, which would otherwise each be a wait for main memory."""
+        b, written = self.b, len(self.b.body)
+        if b.has("prefetch", Kind("uint8")):
+            first, lines = team.group * team.threads + team.thread, ceil_div(self.weights.size, CACHE_LINE)
+            for line in b.loop("line", first, lines, team.groups * team.threads, unroll=1):
+                b.effect("prefetch", b.address(self._all_weights, line * CACHE_LINE, "ahead"))
+            b.body[:] = b.body[written:] + b.body[:written]
 
     def export(self, tensor: Tensor, what: str, written: bool = False) -> None:
         """From now on, reach the memory behind this tensor through an image."""
@@ -100,8 +114,16 @@ class DeviceMemory(Memory):
 
     def store(self, tensor: Tensor, tile: Tile, values: Values) -> None:
         pointer = self.pointer(tensor)
-        if pointer not in self.images or not self.images[pointer][1].written:
-            return super().store(tensor, tile, values)
+        if pointer in self.images and self.images[pointer][1].written:
+            return self._write_image(tensor, pointer, tile, values)
+        for cells, row in zip(tile, values, strict=True):
+            for cell, value in zip(cells, row, strict=True):
+                start, step = self.layout.offset(tensor, cell.position).linear_in(LANE) or (Index(), 0)
+                piece = Piece(start, splat(value, cell.lanes), cell.count)
+                if step != 1 or not store_narrowed(pointer, self.layout.encoding(tensor), piece):
+                    super().store(tensor, [[cell]], [[value]])
+
+    def _write_image(self, tensor: Tensor, pointer: Value, tile: Tile, values: Values) -> None:
         for cells, row in zip(tile, values, strict=True):
             for cell, value in zip(cells, row, strict=True):
                 offset = first_lane(self.layout.offset(tensor, cell.position))
@@ -167,31 +189,7 @@ class Padded:
                 else:
                     kind = Kind("int32", cell.lanes)
                     words = self._load_where(pointer, offset, inside, encoding.word(self.padding), kind, "word")
-                return words if encoding == self.operand else words ^ Encoding("uint8").word(128)
+                return words if encoding == self.operand else words ^ SIGN_BITS
         *pixel, channel = cell.position
         run = self.load(Cell((*pixel, first_lane(channel) + lane(count)), cell.lanes * k, count))
         return narrowed(zero_filled(run, count, cell.lanes * k), self.operand)
-
-
-def zero_filled(value: Value, count: int, lanes: int) -> Value:
-    if count == lanes:
-        return splat(value, lanes)
-    return assembled([element(value, n) for n in range(count)], lanes)
-
-
-def narrowed(value: Value, encoding: Encoding) -> Value:
-    """A vector as the words that memory would hold. Clipping is cheaper after the rounding, which it commutes with."""
-    b, k = value.builder, 4 // encoding.size
-    if not b.has("narrow", value, encoding.dtype):
-        places = [[element(value, n) for n in range(first, value.lanes, k)] for first in range(k)]
-        return storage.interleaved([assembled(own, len(own)) if len(own) > 1 else own[0] for own in places], encoding)
-    high = value.inputs[1].number if value.op == "minimum" else None
-    value = value if high is None else value.inputs[0]
-    is_positive = value.op == "maximum" and value.inputs[1].number == 0
-    op, value = ("narrow_positive", value.inputs[0]) if is_positive else ("narrow", value)
-    words = b.op(op, convert(value, "float32"), kind=Kind("int32", value.lanes // k), variant=encoding.dtype)
-    if high is None:
-        return words
-    return b.op(
-        "lower_pairs", words, splat(b.literal(encoding.word(high), "int32"), words.lanes), variant=encoding.dtype
-    )

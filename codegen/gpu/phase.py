@@ -32,7 +32,16 @@ Numbers = Any  # a number, or an array with one for each plan that is being weig
 Chunk = tuple[Index, int]  # the first channel, and how many
 
 # Instructions, where an operation is not one. Clipping counts little, since it is done on pairs.
-_OPERATION_COSTS = {"exp": 5, "divide": 5, "sqrt": 8, "pow": 40, "high_product": 4, "lookup": 3, "offset": 0}
+_OPERATION_COSTS = {
+    "exp": 5,
+    "divide": 5,
+    "sqrt": 8,
+    "pow": 40,
+    "high_product": 4,
+    "high_word": 2,
+    "lookup": 3,
+    "offset": 0,
+}
 
 
 def up(a: Numbers, b: Numbers) -> Numbers:
@@ -181,13 +190,22 @@ class Phase(ABC):
         return False
 
     @cached_property
-    def finishing_cost(self) -> float:
-        """Instructions for each result, in its maps."""
+    def _finishing(self) -> list[str]:
+        """The operations that its maps take for each result."""
         trial, shape = Memory(self.layout, ()), self.stage.shape
         cell = Cell(tuple(Index() for _ in shape), 1, 1)
         given = trial.b.name("result", Kind(working_dtype(self.stage.tensors[0].dtype)))
         finish_tile(trial, self.stage, [[cell]], [[given]], [])
-        return sum(_OPERATION_COSTS.get(x.op, 1) for x in trial.b.body if isinstance(x, Node))
+        return [x.op for x in trial.b.body if isinstance(x, Node)]
+
+    @cached_property
+    def finishing_cost(self) -> float:
+        return sum(_OPERATION_COSTS.get(op, 1) for op in self._finishing)
+
+    @cached_property
+    def special_functions(self) -> int:
+        """Those that run on a narrow unit of their own."""
+        return sum(op in ("exp", "divide", "sqrt") for op in self._finishing)
 
     @cached_property
     def options(self) -> Item:

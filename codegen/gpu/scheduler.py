@@ -49,9 +49,10 @@ class GpuScheduler:
         routines = self.routines(unit)
         if isinstance(routines, Declined):
             return routines
-        key = self.traffic(unit), *(phase.signature for phase in routines[-1].phases)
+        traffic = self.traffic(unit)
+        key = traffic, *(phase.signature for phase in routines[-1].phases)
         if key not in self._alike:  # networks repeat their blocks
-            found = plans(routines, self.gpu, hardware(self.gpu), key[0])
+            found = plans(routines, self.gpu, hardware(self.gpu), traffic)
             self._alike[key] = (found[0], routines.index(found[0].routine)) if found else None
         if known := self._alike[key]:
             return known[0]._replace(routine=routines[known[1]])
@@ -65,9 +66,9 @@ class GpuScheduler:
     def cost(self, unit: Unit) -> float | Declined:
         """The host launches the next kernels while this one runs, so the longer of the two counts most."""
         plan = self.plan(unit)
-        return (
-            plan if isinstance(plan, Declined) else float((plan.cycles**3 + hardware(self.gpu).launch ** 3) ** (1 / 3))
-        )
+        if isinstance(plan, Declined):
+            return plan
+        return max(plan.cycles, 0.8 * hardware(self.gpu).launch + 0.2 * plan.cycles)
 
     def write(self, unit: Unit) -> Draft:
         plan = self.plan(unit)
@@ -83,6 +84,8 @@ class GpuScheduler:
             group = Group(unit, plan, memory)
             group.write()
             team, summary = group.team, group.summary()
+            if self.traffic(unit) > hardware(self.gpu).cache_bytes / 16:  # such tensors push the weights out of it
+                memory.prefetch_weights(team)
             for phase, item in zip(plan.routine.phases, plan.items, strict=True):
                 tilings[phase.stage] = Tiling(
                     phase.describe(item), phase.atom, item.columns, ceil_div(item.channels, TEXEL)

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from dynfuse.codegen.bodies import stencils
-from dynfuse.codegen.bodies.depthwise import DepthwiseBody
+from dynfuse.codegen.bodies.depthwise import DepthwiseBody, words_for
 from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Work, up
-from dynfuse.codegen.tile import Values
-from dynfuse.codegen.values import splat, where
+from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.storage import assembled
+from dynfuse.codegen.tile import Cell, Source, Values, first_lane
+from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.components.stencils import Pool
+from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum, unravel
 from dynfuse.ir.settings import VECTOR_SIZES
 from dynfuse.ir.types import ceil_div, working_dtype
@@ -92,14 +97,42 @@ class _Unrolled(DepthwiseBody):
         return self.rows.size * self.columns.size <= MOST_UNROLLED
 
 
+class _Dotted(_Unrolled):
+    """Bytes lie by channel, and are turned in registers into words of four neighbouring pixels."""
+
+    def __init__(self, memory: Memory, tensor: Tensor, atom: Atom, pixels: int) -> None:
+        super().__init__(memory, tensor, atom)
+        self.before, self.last = self.columns.before, self.columns.span(pixels) - 1
+        self.columns = replace(self.columns, before=0)  # so that the first word starts with the first tap
+
+    def _word(self, source: Source, first: Cell, tap_y: Index, start: int) -> Value:
+        n, y, x, channel = first.position
+
+        def picked(a: Value, b: Value, places: int) -> Value:
+            return self.b.op("pick_bytes", a, b, n=places)
+
+        def pair(column: int) -> list[Value]:
+            """Two channels of both pixels in each word. Past the last tap any pixel will do."""
+            columns = (x * self.columns.stride + min(column + side, self.last) - self.before for side in (0, 1))
+            words = [
+                source.words(Cell((n, self.rows.source(y, tap_y), at, first_lane(channel)), 1, 1)) for at in columns
+            ]
+            return [picked(*words, places) for places in (0x5140, 0x7362)]
+
+        halves = zip(pair(start), pair(start + 2), strict=True)
+        return assembled([picked(*half, places) for half in halves for places in (0x5410, 0x7632)], 4)
+
+
 class DepthwisePhase(StencilPhase):
+    atom: Atom
+
     def items(self) -> list[Item]:
         (rows, columns), wished = self._slides, self.wishes
-        widths = [wished.channels] if wished.channels else self._lane_options(self.channels)
+        widths = [wished.channels] if wished.channels else [4] if self.atom.k > 1 else self._lane_options(self.channels)
         if wished.pixels:
             return [Item(1, wished.pixels, n, lanes_of(n)) for n in widths]
         most = min(MOST_SUMS, 2000 // (rows.size * columns.size))
-        shapes = [(y, x) for y in (1, 2, 4) for x in (1, 2, 3, 4, 5, 7) if y <= rows.output and x <= columns.output]
+        shapes = [(y, x) for y in (1, 2, 4) for x in (1, 2, 3, 4, 5, 7, 8) if y <= rows.output and x <= columns.output]
         return [Item(y, x, n, lanes_of(n)) for y, x in shapes for n in widths if y * x * n <= most or y * x == 1]
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
@@ -107,16 +140,19 @@ class DepthwisePhase(StencilPhase):
         down, across = (np.minimum(s.span(m), m * s.size) for s, m in ((rows, item.rows), (columns, item.columns)))
         taps, sums = rows.size * columns.size, item.rows * item.columns * n
         loading = self._loading(item, down * across, width, columns.stride)
-        weight_loads = taps * np.ceil(n / 4)
+        if self.atom.k > 1:
+            taps = rows.size * len(words_for(replace(columns, before=0), 0, self.atom.k))
+        weight_loads = taps * np.ceil(n / 4) * (1 + (self.atom.k > 1))
         return Work(
-            loading.instructions + sums * taps * (2 if self.atom and self.atom.sums == "int32" else 1) + weight_loads,
+            loading.instructions + sums * taps * (2 if self.atom.sums == "int32" else 1) + weight_loads,
             loading.lines + taps * np.maximum(1, n * np.minimum(width / n, 32) / 32),
             loading.waits,
             sums + np.minimum(item.rows, rows.size) * columns.size * n + across * n / 2,
         )
 
     def _body(self, site: Site) -> DepthwiseBody:
-        assert self.atom
+        if self.atom.k > 1:
+            return _Dotted(site.memory, self.heavy, self.atom, site.item.columns)
         site.memory.filters_in_image = dict(self.wishes.images).get("weights", False)
         return _Unrolled(site.memory, self.heavy, self.atom)
 

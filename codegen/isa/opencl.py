@@ -13,9 +13,19 @@ from dynfuse.ir.machine import Gpu
 from dynfuse.ir.types import item_size, working_dtype
 
 _TYPES = {
-    "uint8": "uchar", "int8": "char", "uint16": "ushort", "int16": "short", "int32": "int", "int64": "long",
-    "float16": "ushort", "bfloat16": "ushort", "float32": "float", "word": "int",
-    "index": "int", "bool": "int", "void": "void",
+    "uint8": "uchar",
+    "int8": "char",
+    "uint16": "ushort",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "float16": "ushort",
+    "bfloat16": "ushort",
+    "float32": "float",
+    "word": "int",
+    "index": "int",
+    "bool": "int",
+    "void": "void",
 }
 _PLAIN = ("uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "word")
 
@@ -46,6 +56,7 @@ def _arithmetic(lanes: int) -> dict[str, Row]:
     functions |= {
         "shift_right_zeros": _wrapping(">>", "uint{N}"),
         "high_product": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b}) + (1 << 30)) >> 31)",
+        "high_word": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b}) + upsample({c}, (uint{N})({n}))) >> 32)",
         "high_product_down": "convert_{T}((convert_long{N}({a}) * convert_long{N}({b})) >> 31)",
         "round_to_half": "ushort16 bits; vstore_half{N}_rte({a}, 0, (half *)&bits); vload_half{N}(0, (half *)&bits)",
     }
@@ -177,7 +188,7 @@ def opencl(gpu: Gpu) -> OpenCL:
         scalar_rows={},
         preamble="" if capability else _DOT_PRODUCT,
         byte_atom=Atom("dot_bytes", "dp4a" if capability else "dot product", "int8", "int8", k=4),
-        features=capability & {"sm_61", "sm_80"},
+        features=capability & {"sm_61", "sm_75", "sm_80"},
         capability=capability,
         matrix_atoms=ptx.MATRIX_ATOMS if "sm_80" in capability else {},
     )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dynfuse.codegen.isa.table import EACH_LANE, Atom, Row, rows
+from dynfuse.ir.types import BYTES
 
 # `op(w, x, sums)`: a warp's product of 16 channels and 8 pixels. A thread gives 4 words of w and 2 of x.
 MATRIX_ATOMS = {
@@ -77,6 +78,18 @@ def _sixteen_bits(lanes: int, dtype: str, can_narrow: bool) -> dict[str, str]:
     return texts
 
 
+def _saturated_bytes(lanes: int, dtype: str) -> str:
+    def pair(result: str, high: int, above: str) -> str:
+        inputs = f'"r"({{a}}.s{high:x}), "r"({{a}}.s{high - 1:x}), "r"({above})'
+        return f'int {result}; __asm__("cvt.pack.sat.{dtype[0].replace("i", "s")}8.s32.b32 %0, %1, %2, %3;" : "=r"({result}) : {inputs}); '
+
+    if lanes == 2:
+        return pair("w", 1, "0") + "w"
+    count = lanes // 4
+    steps = "".join(pair(f"h{n}", 4 * n + 3, "0") + pair(f"w{n}", 4 * n + 1, f"h{n}") for n in range(count))
+    return steps + f"({{T}})({', '.join(f'w{n}' for n in range(count))})"
+
+
 def _on_any_lanes(scalars: dict[str, str], lanes: int, tag: str = "") -> dict[str, Row]:
     return {key: replace(row if lanes == 1 else EACH_LANE, tag=tag) for key, row in rows(scalars).items()}
 
@@ -85,7 +98,11 @@ def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
     if not capability:
         return {}
     scalars, vectors = {"dot_bytes": _scalar("int", "dp4a.s32.s32", 3)}, dict[str, str]()
+    scalars["pick_bytes"] = _asm("int", "prmt.b32", ("int", "{a}"), ("int", "{b}"), ("int", "{n}"))
+    scalars["prefetch"] = '__asm__ volatile("prefetch.global.L2 [%0];" :: "l"((ulong){a}))'
     is_ampere = "sm_80" in capability
+    if "sm_75" in capability and lanes % 2 == 0:
+        vectors |= {f"narrow:{dtype}": _saturated_bytes(lanes, dtype) for dtype in BYTES}
     if is_ampere:
         scalars |= {f"{op}imum:float32": _scalar("float", f"{op}.NaN.f32", 2) for op in ("max", "min")}
         scalars |= {f"lower_pairs:{dtype}": _scalar("int", f"min.NaN.{pair}", 2) for dtype, pair in _PAIRS.items()}

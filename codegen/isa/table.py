@@ -93,8 +93,12 @@ class InstructionSet:
     long_suffix: ClassVar[str] = "LL"
     scalar_types: ClassVar[Mapping[str, str]] = {
         **{dtype: f"{dtype}_t" for dtype in ("uint8", "int8", "uint16", "int16", "int32", "int64")},
-        "float16": "uint16_t", "bfloat16": "uint16_t", "float32": "float",
-        "index": "ptrdiff_t", "bool": "int", "void": "void",
+        "float16": "uint16_t",
+        "bfloat16": "uint16_t",
+        "float32": "float",
+        "index": "ptrdiff_t",
+        "bool": "int",
+        "void": "void",
     }
 
     def row(self, op: str, variant: str, lanes: int) -> Row | None:
