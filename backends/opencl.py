@@ -117,7 +117,9 @@ class OpenCLExecutable(Executable):
         weights = program.weights.reshape(-1).view(np.uint8)
         self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.kernels]
         self._ports = (*program.inputs, *program.outputs)
-        self._output_types = [(port.type.shape, np.dtype(port.dtype)) for port in program.outputs]
+        # Arrays with no memory to speak of. Copying their description is several times as fast as making one anew.
+        byte = cl.Buffer(device.context, _READ_WRITE, 1)
+        self._blanks = [cl.array.Array(self._queue, x.type.shape, x.dtype, data=byte) for x in program.outputs]
         self._staging: dict[int, cl.Buffer] = {}
         self._bound: list[Any] = [None] * len(self._ports)
         self._users: list[list[tuple[_Launch, int]]] = [[] for _ in self._ports]
@@ -151,9 +153,7 @@ class OpenCLExecutable(Executable):
         arrays = [*inputs, *outputs]
         for number, array in enumerate(arrays):
             if array is None:
-                arrays[number] = cl.array.Array(
-                    queue, *self._output_types[number - first_output], allocator=self._device.pool
-                )
+                arrays[number] = cl.array.empty_like(self._blanks[number - first_output], allocator=self._device.pool)
             elif not isinstance(array, np.ndarray):
                 self._admit(array, self._ports[number], arrays[:number] if number >= first_output else ())
         for flag in arrays[len(arrays) - len(self._program.checks) :]:

@@ -207,7 +207,7 @@ def problems(records, target):
             graph, mock.Mock(cost=lambda unit, units=units: bool(units.setdefault(signature(unit), unit))), *rest
         )
         for key, own in by_unit.items():
-            if key not in units:
+            if key not in units or len(own) < 8:
                 continue
             routines, parts = scheduler.routines(units[key]), []
             own.sort(key=lambda record: record["routine"])
@@ -243,17 +243,19 @@ def fit(times, target):
         )
 
     def errors(logs):
-        """Ranking a unit's plans matters most, so most of each unit's common error is forgiven."""
+        """Ranking a unit's fast plans matters most, so half of its common error is forgiven."""
         each = [
             np.nan_to_num(np.log(estimates(hardware(logs)) / own), posinf=0)
             for (_, estimates), own in zip(found, seconds, strict=True)
         ]
-        return np.concatenate([0.3 * logs, *(x - 0.4 * x.mean() for x in each)])
+        weights = ((own.min() / own) ** 2 for own in seconds)
+        return np.concatenate(
+            [logs, *((x - 0.5 * np.average(x, weights=w)) * w for x, w in zip(each, weights, strict=True))]
+        )
 
     start = np.zeros(len(FITTED))
     best = (
-        least_squares(lambda x: errors(x - 1), start + 1, loss="soft_l1", f_scale=0.1, diff_step=1e-2, max_nfev=12).x
-        - 1
+        least_squares(lambda x: errors(x - 1), start + 1, loss="soft_l1", f_scale=0.1, diff_step=1e-2, max_nfev=4).x - 1
     )
     for label, logs in (("before", start), ("after", best)):
         chosen = sum(

@@ -39,6 +39,7 @@ class Hardware:
     unit_rate: float = 60  # the most bytes in a cycle that one unit can fetch
     matrix_latency: float = 8
     code: float = 0.5  # to fetch an instruction for the first time
+    special: float = 1.5  # for a warp's exponential or reciprocal
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
 

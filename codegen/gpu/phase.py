@@ -33,8 +33,8 @@ Chunk = tuple[Index, int]  # the first channel, and how many
 
 # Instructions, where an operation is not one. Clipping counts little, since it is done on pairs.
 _OPERATION_COSTS = {
-    "exp": 5,
-    "divide": 5,
+    "exp": 2,
+    "divide": 2,
     "sqrt": 8,
     "pow": 40,
     "high_product": 4,
