@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dynfuse.codegen.isa.table import Atom
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.options import Options
@@ -20,6 +21,13 @@ class Wishes:
     relaxed: bool = False
     fast_mode: bool = False
     images: tuple[tuple[str, bool], ...] = ()  # of "input", "weights" and "output", those that were stated
+
+    def notes(self, atom: Atom | None) -> list[str]:
+        """What came of them, where the kernel's description does not show it."""
+        if not self.fast_mode:
+            return []
+        is_used = atom and atom.x == "bfloat16"
+        return ["fast_mode: operands are bf16" if is_used else "fast_mode: not used, as no bf16 multiply fits"]
 
 
 def wishes(tensor: Tensor, options: Options, lanes: int) -> Wishes:

@@ -42,6 +42,11 @@ class Stage:
         return bool(self.heavy and self.heavy.component and self.heavy.component.is_channelwise)
 
     @property
+    def has_window(self) -> bool:
+        """Whether a result depends on where its pixel lies."""
+        return self.is_channelwise or not all(slide.is_point and not slide.is_padded for slide in self.slides or ())
+
+    @property
     def operands(self) -> list[Tensor]:
         """What it reads besides its feed and its own tensors."""
         read = [x for tensor in self.maps for x in tensor.inputs if x not in self.tensors]

@@ -9,6 +9,7 @@ import pytest
 from comparison import check, differences, run
 from example import Example, floats, integers
 from ptx_emulation import emulated
+from test_memory_safety import oclgrind_log
 
 import dynfuse as df
 from dynfuse.backends import sources
@@ -143,3 +144,24 @@ def test_an_nvidia_target_runs_on_the_device_that_is_present():
     assert np.allclose(
         *(df.compile(g, target=x, precision="f16")(*g.arrays.values()) for x in (NVIDIA, "cpu")), atol=0.05
     )
+
+
+@pytest.mark.needs("opencl", "oclgrind")
+def test_mobile_kernels_are_clean_under_oclgrind(tmp_path):
+    code = (
+        "import test_gpu as t\n"
+        "with t.any_plan(0):\n"
+        "    t.check(t.block('f16', (1, 6, 7, 8), 24, stride=2), t.MALI, fuse=True)\n"
+        "    t.check(t.squeeze_excite(), 'opencl:adreno-740', fuse=True)\n"
+        "t.check(t.quantised_block(), t.MALI, fuse=True)"
+    )
+    assert oclgrind_log(code, tmp_path) == ""
+
+
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize("function", ["average", "max"])
+def test_a_large_image_is_pooled_in_blocks(function):
+    g = Example()
+    g.output(g.pool2d(g.given(floats(0, (2, 14, 24, 8), special=True)), function, (14, 24)))
+    assert "7x8 stride 7x8" in df.generate(g, MALI).kernels[0].report.stages[0]
+    check(g, "opencl")

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.ir.components.contractions import Gemm
-from dynfuse.ir.components.stencils import Resize
 from dynfuse.ir.index import Index, Position, ravel, unravel
 from dynfuse.ir.types import Shape, ceil_div
-from dynfuse.ir.units import Stage, Unit
+from dynfuse.ir.units import Unit
 
 ROW_LENGTHS = range(64, 23, -1)  # long enough for a few tiles, and short enough to share among threads
 UNEVEN_ROW_LENGTH = 48
@@ -26,7 +25,7 @@ class Frame:
     @staticmethod
     def of(unit: Unit) -> "Frame":
         shape = unit.stages[-1].shape
-        if any(map(_has_window, unit.stages)):
+        if any(stage.has_window for stage in unit.stages):
             return Frame(shape[0], None)
         batched = any(
             s.heavy and isinstance(s.heavy.component, Gemm) and not has_packed_weights(s.heavy) for s in unit.stages
@@ -55,9 +54,3 @@ class Frame:
             return position[1], position[2]
         number = ravel(position[:-1], shape[:-1]) % self.pixels(shape)
         return number // self.width, number % self.width
-
-
-def _has_window(stage: Stage) -> bool:
-    if stage.heavy and isinstance(stage.heavy.component, Resize):
-        return True
-    return stage.is_channelwise or not all(slide.is_point and not slide.is_padded for slide in stage.slides or ())

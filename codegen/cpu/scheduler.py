@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from dynfuse.codegen.cpu.chain import Chain
-from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.enlarging import Enlargement
 from dynfuse.codegen.cpu.flat import Flat
 from dynfuse.codegen.cpu.frame import Frame
@@ -77,7 +76,4 @@ class CpuScheduler:
 
     def _notes(self, step: Step) -> list[str]:
         notes = [f"export_{side}_to_cl_image is ignored on a CPU" for side, wanted in step.wishes.images if wanted]
-        if isinstance(step, ContractionStep) and step.wishes.fast_mode:
-            used = step.atom.x == "bfloat16"
-            notes.append("fast_mode: operands are bf16" if used else "fast_mode: not used, as no bf16 multiply fits")
-        return notes
+        return notes + step.wishes.notes(step.atom)

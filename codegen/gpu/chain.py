@@ -67,7 +67,7 @@ class Chain:
         if self._can_stage(head := chains[0][0]):
             copy, frame = (
                 copy_stage(head.heavy),
-                replace(frame, has_windows=frame.has_windows or _has_window(head.stage)),
+                replace(frame, has_windows=frame.has_windows or head.stage.has_window),
             )
             phases = [self._phase(stage, frame, reads_local=stage is not copy) for stage in (copy, *stages)]
             phases[1].feed = copy.maps[0]
@@ -199,13 +199,9 @@ def _repeats_feed(stage: Stage) -> bool:
     )
 
 
-def _has_window(stage: Stage) -> bool:
-    return stage.is_channelwise or not all(slide.is_point and not slide.is_padded for slide in stage.slides or ())
-
-
 def _has_windows(stages: tuple[Stage, ...]) -> bool:
     """A first contraction reads global memory, wherever its pixels lie."""
-    return stages[0].is_channelwise or any(map(_has_window, stages[1:]))
+    return stages[0].is_channelwise or any(stage.has_window for stage in stages[1:])
 
 
 def _routines(phases: tuple[Phase, ...]) -> list[Routine]:

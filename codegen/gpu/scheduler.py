@@ -90,11 +90,7 @@ class GpuScheduler:
                 tilings[phase.stage] = Tiling(
                     phase.describe(item), phase.atom, item.columns, ceil_div(item.channels, TEXEL)
                 )
-                if phase.wishes.fast_mode:
-                    used = phase.atom and phase.atom.x == "bfloat16"
-                    notes.append(
-                        "fast_mode: operands are bf16" if used else "fast_mode: not used, as no bf16 multiply fits"
-                    )
+                notes += phase.wishes.notes(phase.atom)
                 if phase.wishes.relaxed:
                     options = ("-cl-fast-relaxed-math",)
             if "sm_61" in self.gpu.features:  # left to itself, the compiler takes registers from other work-groups

@@ -31,13 +31,13 @@ _PLAIN = ("uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "word
 
 # A named GPU's kernels run on whichever device is present, so the device's compiler chooses the instruction.
 _DOT_PRODUCT = """
-#if defined(cl_arm_integer_dot_product_accumulate_int8)
+#if !defined(DF_NO_DOT) && defined(cl_arm_integer_dot_product_accumulate_int8)
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable
 #define DF_DOT(x, w, sum) arm_dot_acc(x, w, sum)
-#elif defined(cl_arm_integer_dot_product_int8)
+#elif !defined(DF_NO_DOT) && defined(cl_arm_integer_dot_product_int8)
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define DF_DOT(x, w, sum) ((sum) + arm_dot(x, w))
-#elif defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit)
+#elif !defined(DF_NO_DOT) && defined(__opencl_c_integer_dot_product_input_4x8bit)
 #define DF_DOT(x, w, sum) ((sum) + dot(x, w))
 #else
 #define DF_DOT(x, w, sum) as_int(as_uint(sum) + as_uint(x.s0 * w.s0 + x.s1 * w.s1 + x.s2 * w.s2 + x.s3 * w.s3))

@@ -79,9 +79,11 @@ def _sixteen_bits(lanes: int, dtype: str, can_narrow: bool) -> dict[str, str]:
 
 
 def _saturated_bytes(lanes: int, dtype: str) -> str:
+    instruction = f"cvt.pack.sat.{'s8' if dtype == 'int8' else 'u8'}.s32.b32 %0, %1, %2, %3;"
+
     def pair(result: str, high: int, above: str) -> str:
         inputs = f'"r"({{a}}.s{high:x}), "r"({{a}}.s{high - 1:x}), "r"({above})'
-        return f'int {result}; __asm__("cvt.pack.sat.{dtype[0].replace("i", "s")}8.s32.b32 %0, %1, %2, %3;" : "=r"({result}) : {inputs}); '
+        return f'int {result}; __asm__("{instruction}" : "=r"({result}) : {inputs}); '
 
     if lanes == 2:
         return pair("w", 1, "0") + "w"
