@@ -188,7 +188,11 @@ class Costs:
     def turn(self, load: Load, resident: Numbers, registers: Numbers, threads: Numbers) -> Numbers:
         """A phase's cycles, for each work-group of those that take turns on a unit."""
         spilling = np.maximum(1, self._wanted(registers) / self._allowed(resident, threads)) ** self.hardware.spilling
-        return spilling * self._overlapped(load.busy, load.latency / resident)
+        return (
+            spilling
+            * np.where(resident > 1, 1, self.hardware.alone)
+            * self._overlapped(load.busy, load.latency / resident)
+        )
 
     def best_items(self) -> list[Item]:
         """The last phase chooses first, since the others have to make room for a tail's sums."""
