@@ -149,6 +149,7 @@ def arithmetic(c):
     for op in ("maximum", "minimum", "raise_to", "lower_to", *COMPARING):
         c.gives(op, (nan, x), PLAIN[op](nan, x))
     c.gives("fma", (x, y, z), x * y + z)
+    c.gives("library_fma", (x, y, z), x * y + z)
     c.gives("pow", (np.abs(x) + 1, y), (np.abs(x) + 1) ** y, tolerance=1e-6)
     c.gives("scale_by_power", (x, np.floor(y)), x * 2 ** np.floor(y))
     a, b, bits = c.integers(), c.integers(low=-(2**31) + 1), c.integers(low=0, high=31)

@@ -85,6 +85,17 @@ def test_fma_is_used_only_where_it_is_available():
     assert "fma(" not in kernel(Depthwise(), "opencl:mali-t880").function
 
 
+def test_portable_c_fuses_a_multiply_only_on_request():
+    assert "fmaf(" not in kernel(Depthwise(), "c").function
+    assert "fmaf(" in kernel(Depthwise(is_fma_available=True), "c").function
+    check(add(Example(), Depthwise(is_fma_available=True)), "c", fuse=True, threads=())
+
+
+def test_a_cpu_kernel_says_what_became_of_a_setting():
+    notes = kernel(Depthwise(n0=2, fast_relaxed_math=True, is_fma_available=True), "avx2", dtype="int8").report.notes
+    assert [note.split()[0] for note in notes] == ["fast_relaxed_math:", "n0=2", "is_fma_available=True"]
+
+
 @pytest.mark.parametrize("kind", [Depthwise, Direct])
 def test_maths_is_strict_unless_relaxed(kind):
     assert "-cl-fast-relaxed-math" in kernel(kind(fast_relaxed_math=True)).options

@@ -103,6 +103,8 @@ class Chain:
             if usable:
                 return dot
         has_fma = isa.row("fma", "float32", 1) is not None
+        if wished.fma and not has_fma and is_float(dtype):
+            return Atom("library_fma", "fmaf", "float32", "float32")
         return plain_atom(working_dtype(dtype), has_fma if wished.fma is None else wished.fma)
 
     def _obstacle(self, producer: Step, reader: Step) -> str | None:

@@ -16,6 +16,7 @@ from dynfuse.codegen.memory import Memory
 from dynfuse.ir.components.base import Family
 from dynfuse.ir.machine import Cpu
 from dynfuse.ir.options import Options
+from dynfuse.ir.types import is_float
 from dynfuse.ir.units import Declined, Draft, Unit
 
 LAUNCH_CYCLES = 5000  # for threads to meet between kernels, and to fetch what the others wrote
@@ -76,4 +77,10 @@ class CpuScheduler:
 
     def _notes(self, step: Step) -> list[str]:
         notes = [f"export_{side}_to_cl_image is ignored on a CPU" for side, wanted in step.wishes.images if wanted]
+        if step.wishes.relaxed:
+            notes.append("fast_relaxed_math: any exponential is the shorter one")
+        if (asked := step.wishes.channels) and asked % step.lanes:
+            notes.append(f"n0={asked} is rounded up to whole vectors of {step.lanes}")
+        if step.wishes.fma is not None and not is_float(step.heavy.dtype):
+            notes.append(f"is_fma_available={step.wishes.fma} is ignored, as integer sums are exact")
         return notes + step.wishes.notes(step.atom)

@@ -67,6 +67,7 @@ SCALARS = OPERATORS | rows(
         "reinterpret": "{T} result; memcpy(&result, &{a}, 4); result",
         "nearest_int": "(int32_t)lrintf({a})",
         "abs:float32": "fabsf({a})",
+        "library_fma": "fmaf({a}, {b}, {c})",  # only on request, since it may be emulated
         "floor": "floorf({a})",
         "sqrt": "sqrtf({a})",
         "pow": "powf({a}, {b})",
