@@ -80,9 +80,9 @@ def dense_convolutions():
             weights = floats(seed, (outputs, 3, 3, x.shape[-1]), scale=0.1)
             x = g.activation(g.conv2d(x, weights, floats(3, outputs), padding=padding), "relu")
         g.output(x)
-    x = floats(4, (1, 9, 8, 16))
-    x[0, 4, 3, 5] = np.nan
-    g.output(g.conv2d(g.given(x), floats(5, (16, 3, 3, 16)), padding=(0, 2, 1, 0)))
+    x = floats(4, (1, 16, 9, 8))
+    x[0, 5, 4, 3] = np.nan
+    g.output(g.conv2d(g.transpose(g.given(x), (0, 2, 3, 1)), floats(5, (16, 3, 3, 16)), padding=(0, 2, 1, 0)))
     return g
 
 

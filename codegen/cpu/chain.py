@@ -156,7 +156,7 @@ class Chain:
             ring = LaneRing(*common, channels=channels)
         elif (
             isinstance(producer, MapStep)
-            and isinstance(reader, ContractionStep)
+            and type(reader) is ContractionStep
             and self._comes_in_planes(producer, reader)
         ):
             ring = PlanarRing(*common, channels=channels)

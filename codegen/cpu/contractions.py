@@ -146,7 +146,8 @@ class ContractionStep(Step):
         yield from ((*tile, kind) for tile, kind in zip(tiles, (plain, PixelPairBody), strict=False))
 
         side_by_side = not isinstance(self.ring, PlanarRing | QuadRing) and self.isa.row("load_pair", "", self.lanes)
-        if side_by_side and packed and steps % 2 == 0 and self.atom.op != "mul_add" and not wished:
+        gains = needed == 1 or 0 < outputs % self.lanes <= self.lanes // 2
+        if side_by_side and gains and packed and steps % 2 == 0 and self.atom.op != "mul_add" and not wished:
             halves, in_pairs = ceil_div(2 * outputs, self.lanes), replace(model, steps=runs * steps // 2, unrolled=1)
             counts = tuple(n for n in range(1, min(halves, MOST_VECTORS) + 1) if n % 2 == 0 or n == halves)
             cycles, m, n = best_tile(in_pairs, self.width, halves, pixels, counts)

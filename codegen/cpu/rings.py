@@ -17,7 +17,7 @@ from dynfuse.ir.kernel import Kind
 from dynfuse.ir.types import BYTES, TensorType, ceil_div, integer_range, is_float, item_size, round_up, working_dtype
 from dynfuse.ir.window import Slide
 
-ALIASING_PITCH = 1024  # bytes; a tile's pixels this far apart would fight over a few sets of the L1 cache
+ALIASING_PITCH = 1024  # bytes; pixels or rows this far apart would fight over a few sets of the L1 cache
 
 
 class Lines(NamedTuple):
@@ -148,14 +148,14 @@ class PixelRing(Ring):
 
     @property
     def pitch(self) -> int:
-        if self.whole_rows:
-            return self.channels
-        pitch = round_up(self.channels, self.k)
-        return pitch + CACHE_LINE // self.encoding.size * (pitch * self.encoding.size % ALIASING_PITCH == 0)
+        return self.channels if self.whole_rows else self._staggered(round_up(self.channels, self.k))
 
     @property
     def _row_pitch(self) -> int:
-        return round_up(self._padded_width * self.pitch, CACHE_LINE // self.encoding.size)
+        return self._staggered(round_up(self._padded_width * self.pitch, CACHE_LINE // self.encoding.size))
+
+    def _staggered(self, pitch: int) -> int:
+        return pitch + CACHE_LINE // self.encoding.size * (pitch * self.encoding.size % ALIASING_PITCH == 0)
 
     @property
     def _lines(self) -> Lines:
