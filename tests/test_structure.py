@@ -33,7 +33,7 @@ def image(*shape):
 def test_mobilenet_is_few_kernels_in_little_memory(shared, file):
     graph = df.load(shared / "models" / file)
     graph = graph.specialised({name: (1, *x.shape[1:]) for name, x in graph.inputs.items()})
-    fused, unfused = (df.generate(graph, "cpu", fuse=fuse) for fuse in (True, False))
+    fused, unfused = (df.generate(graph, "avx512", fuse=fuse) for fuse in (True, False))
     assert len(fused.kernels) <= 25
     assert 3 * workspace(fused) <= workspace(unfused)
     for kernel in fused.kernels:

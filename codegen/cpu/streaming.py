@@ -83,9 +83,7 @@ class Stream:
 
     def _plan(self, rows_per_pass: int, split_first: int) -> tuple[float, int, Work]:
         self._size_rings(rows_per_pass)
-        rings = [step.ring for step in self.steps if step.ring]
-        least_rows = 2 if any(ring.rows.span() > ring.rows.stride for ring in rings) else 1
-        work = Work.of(self._window, self._cycles(rows_per_pass, *self._window), split_first, least_rows)
+        work = Work.of(self._window, self._cycles(rows_per_pass, *self._window), split_first, self.row_multiple)
         parts = ((weight, threads, work.largest_part(threads)) for threads, weight in THREAD_WEIGHTS.items())
         times = (weight * (self._cycles(rows_per_pass, *part) + self._exchange(n, *part)) for weight, n, part in parts)
         return sum(times), rows_per_pass, work
