@@ -19,7 +19,7 @@ from dynfuse.codegen.tile import pixel_tile
 from dynfuse.ir.index import Index
 from dynfuse.ir.types import ceil_div, item_size, round_up
 
-MULTIPLY_LATENCY = 4  # cycles
+MULTIPLY_LATENCY, BFLOAT16_LATENCY = 4, 6  # cycles
 TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's refill
 SHORT_STEPS, SMALL_TILE = 8, 12  # a reduction that is unrolled, and the vectors of a tile whose end is hidden
 STREAM_RATE = 28  # bytes of weights that the L2 cache delivers in a cycle
@@ -57,7 +57,8 @@ class TileModel:
         multiplies = multiplies / 2 + m / self.words / 2 if self.paired else multiplies
         step_bytes = n * isa.lanes * 4
         streamed = step_bytes / STREAM_RATE if self.steps * step_bytes > self.l1_bytes * 0.6 else 0
-        step = max(multiplies, loads / 2, streamed, MULTIPLY_LATENCY) + loads / 16 + streamed / 16 + 4 * spilt
+        latency = BFLOAT16_LATENCY if self.atom.x == "bfloat16" else MULTIPLY_LATENCY
+        step = max(multiplies, loads / 2, streamed, latency) + loads / 16 + streamed / 16 + 4 * spilt
         # The end of a small tile overlaps the next one's multiplies, as both fit in the core's scheduler.
         return self.steps * step + (TILE_OVERHEAD if self.steps > SHORT_STEPS else max(0, m * n - SMALL_TILE))
 

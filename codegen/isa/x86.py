@@ -169,7 +169,7 @@ _EXTENSIONS = {
     },
     "avx512_vbmi2": {"straddle": "_mm512_shrdi_epi32({a}, {b}, 16)"},
     "avx512_bf16": {
-        "dot_bfloat16": "_mm512_dpbf16_ps({c}, (__m512bh){a}, (__m512bh){b})",
+        "dot_bfloat16": '__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); c',  # GCC copies for each cast
         "pack_bfloat16": "_mm512_cvtne2ps_pbh({b}, {a})",
         "interleave_bfloat16": f"const __m512i order = _mm512_set_epi16({_ALTERNATE}); "
         "_mm512_permutexvar_epi16(order, (__m512i)_mm512_cvtne2ps_pbh({b}, {a}))",
