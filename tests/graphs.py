@@ -165,6 +165,8 @@ class Writer:
         if not is_float(x.dtype) or x.rank != 4 or any(depth % 4 or not depth for depth in (x.shape[-1], *depths)):
             allowed |= {name: (False,) for name in kind.__dataclass_fields__ if name.endswith("image")}
         fields = {name: self.sometimes(0.5, *allowed.get(name, (False, True))) for name in kind.__dataclass_fields__}
+        if fields.get("export_output_to_cl_image") and (fields["n0"] or 4) % 4:
+            fields["n0"] = 4
         return call(f"df.{kind.__name__}", **fields) if self.chance(0.15) else None
 
     def gemm_info(self, x, *methods, **fields):
