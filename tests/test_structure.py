@@ -52,6 +52,13 @@ def test_an_inverted_residual_is_one_kernel_whose_wide_tensors_are_never_whole(t
     assert program.arena_bytes == 0 and program.scratch_bytes < wide.type.size * 4 / 4
 
 
+def test_a_large_image_streams_too():
+    g = df.Graph()
+    wide = g.conv2d(g.input("x", (1, 1080, 1920, 16)), floats(1, (96, 1, 1, 16)))
+    g.output(g.conv2d(g.depthwise_conv2d(wide, floats(2, (3, 3, 96)), stride=2), floats(3, (24, 1, 1, 96))))
+    assert workspace(df.generate(g, "avx512")) < wide.type.size * 4 / 100
+
+
 @pytest.mark.parametrize("target", CPUS)
 def test_any_windows_fuse_by_the_same_rule(target):
     g, x = image(64, 64, 32)

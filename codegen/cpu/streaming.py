@@ -21,8 +21,9 @@ from dynfuse.ir.machine import Cpu
 from dynfuse.ir.types import ceil_div, round_up
 from dynfuse.ir.units import Unit
 
-# Bytes that a core moves in a cycle without hiding them behind arithmetic, from each level of cache.
-L2_RATE, FAR_RATE = 96, 20
+# Bytes that a core moves in a cycle without hiding them behind arithmetic, from each level of cache and from memory.
+L2_RATE, FAR_RATE, MEMORY_RATE = 96, 20, 5
+FAR_CACHE = 16  # a core's share of the last cache, in L2 caches
 UNHIDDEN = 0.3  # of the time to fetch weights, which is done ahead
 PASS_CYCLES = 40  # to enter one step's loops
 EXCHANGE_RATE = 3  # from another core's cache
@@ -44,7 +45,9 @@ class Stream:
                 self.segments[-1].append(step)
             else:
                 self.segments.append([step])
-        counts = {ceil_div(self.height, passes) for passes in (1, 2, 3, 4, 7, 14, 28, 56)} | {1, min(2, self.height)}
+        counts = {ceil_div(self.height, passes) for passes in (1, 2, 3, 4, 7, 14, 28, 56)} | {
+            min(x, self.height) for x in (1, 2, 4)
+        }
         self.row_multiple = max(step.row_multiple for step in self.steps)
         counts = {round_up(count, self.row_multiple) for count in counts}
         self.cost, self.rows_per_pass, self.work = min(
@@ -93,7 +96,7 @@ class Stream:
         sizes = bytes_of_tensors(self.unit, self.layout)
         scattered = sum(x.type.size for x in self.unit.stored if self.layout.stride(x, -1) != 1)
         moving = sum(size / (L2_RATE / 2 if size <= self.cpu.l2_bytes / 4 else FAR_RATE) for size in sizes)
-        return moving + scattered * SLOW_ACCESS
+        return moving + sum(size * self._from_memory(size) for size in sizes) + scattered * SLOW_ACCESS
 
     @cached_property
     def _stored_bytes(self) -> int:
@@ -141,7 +144,10 @@ class Stream:
         if resident <= self.cpu.l1_bytes * 0.75:
             return 0
         missing = min(max(resident / self.cpu.l2_bytes - 0.4, 0), 1)  # the tensors pass through the cache too
-        return (1 - missing) / L2_RATE + missing / FAR_RATE
+        return (1 - missing) / L2_RATE + missing / FAR_RATE + self._from_memory(resident)
+
+    def _from_memory(self, resident: int) -> float:
+        return max(0, resident - self.cpu.l2_bytes) / (resident + FAR_CACHE * self.cpu.l2_bytes) / MEMORY_RATE
 
     @property
     def scratch_bytes(self) -> int:
