@@ -23,7 +23,6 @@ class _Placer:
         self.places = {x: _dense(x) for x in graph.inputs.values()}
         self.copies: dict[Tensor, list[Tensor]] = {}  # by the concatenation that they feed
         self.uses = Counter([*graph.outputs.values(), *(x for tensor in graph.live() for x in tensor.inputs)])
-        self.images = _written_as_images(graph)
 
     def place_all(self) -> dict[Tensor, Place]:
         live = self.graph.live()
@@ -55,8 +54,6 @@ class _Placer:
         component = tensor.component
         if component is None or tensor in self.places:
             return False
-        if tensor in self.images and (place.root.type.size != tensor.type.size or place.strides[-1] != 1):
-            return False
         if component.family == Family.VIEW and not isinstance(component, views.Concat):
             source = tensor.inputs[0]
             strides = _source_strides(tensor, place.strides)
@@ -65,16 +62,6 @@ class _Placer:
                 return False
         self.places[tensor] = place
         return True
-
-
-def _written_as_images(graph: Graph) -> set[Tensor]:
-    """Results that settings send through an OpenCL image, and the maps that may join them. An image is whole."""
-    images: set[Tensor] = set()
-    for x in graph.live():
-        is_asked = getattr(getattr(x.component, "settings", None), "export_output_to_cl_image", None)
-        if is_asked or (x.family == Family.MAP and not images.isdisjoint(x.inputs)):
-            images.add(x)
-    return images
 
 
 def _dense(tensor: Tensor) -> Place:

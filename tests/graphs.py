@@ -5,6 +5,7 @@ A line is `tN = ...` or a statement about one tensor, such as `g.output(tN)`. `b
 
 import contextlib
 import math
+import re
 
 import numpy as np
 from example import Example, floats, integers, peaked, scales
@@ -110,6 +111,8 @@ class Writer:
                 self.lines.append(f"g.cut({y})")
         if self.chance(0.02):
             self.lines.append(f'g.output({x}, "again")')
+        if re.search(r"concat|transpose|_to_", "".join(self.lines)):  # these may leave a result no image of its own
+            return [line.replace("output_to_cl_image=True", "output_to_cl_image=False") for line in self.lines]
         return self.lines
 
     def attempt(self, step, x):

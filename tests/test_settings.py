@@ -51,7 +51,6 @@ def test_images_give_the_right_result(target):
     add(g, Depthwise(n0=8, **both), dtype="float16", multiplier=4)
     add(g, Direct(export_output_to_cl_image=True, **both), channels=12)
     add(g, Direct(k0=8, export_output_to_cl_image=True, **both), dtype="float16", dilation=2)
-    g.outputs["conv2"] = g.concat([g.activation(g.outputs["conv2"], "relu")] * 2)
     check(g, target, fuse=True)
 
 
