@@ -44,6 +44,11 @@ class Routine(NamedTuple):
     has_tail: bool
 
     @property
+    def is_portable(self) -> bool:
+        """If so it may run on PoCL, which miscompiles a barrier in a branch, or in a loop that ends without one."""
+        return not self.phases[0].layout.isa.features
+
+    @property
     def chunked(self) -> tuple[Phase, ...]:
         return self.phases[self.first_chunked : len(self.phases) - self.has_tail]
 

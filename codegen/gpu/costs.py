@@ -87,80 +87,86 @@ class Costs:
         blocks = up(last.channels, tiling.block if self.routine.has_tail else tiling.chunk * tiling.trips)
         return math.prod(up(extent, size) for extent, size in zip(last.extent, tiling.size, strict=True)) * blocks
 
-    def _buffer_bytes(self, number: int, slack: Numbers) -> Numbers:
-        """At most, for the one that this phase reads."""
-        phase = self.routine.phases[number]
-        pixel = up(self.width(number - 1) * phase.operand.size, 8) * 8
-        planes = up(pixel, min(32, phase.plane_bytes))
-        return (math.prod(phase.fed_size(self.sizes[number])) + slack) * pixel + planes * (BANK_BYTES + 64)
+    def _pixel_bytes(self, number: int) -> Numbers:
+        """In the buffer that this phase reads."""
+        return up(self.width(number - 1) * self.routine.phases[number].operand.size, 8) * 8
 
     @cached_property
     def buffer_bytes(self) -> Numbers:
-        return sum((self._buffer_bytes(n, 0) for n in range(1, len(self.routine.phases))), 0 * self.tiling.threads)
+        """At most, since each plane may be padded."""
+        total = 0 * self.tiling.threads
+        for number, phase in enumerate(self.routine.phases[1:], 1):
+            pixels, each = math.prod(phase.fed_size(self.sizes[number])), self._pixel_bytes(number)
+            total = total + pixels * each + up(each, min(32, phase.plane_bytes)) * (BANK_BYTES + 64)
+        return total
+
+    def _ending(self, number: int, item: Item) -> tuple[Numbers, Numbers]:
+        """The instructions and lines of an item's maps and stores."""
+        phase, reader = self.routine.phases[number], self.routine.phases[number + 1 : number + 2]
+        pixels, constants = item.rows * item.columns, phase.constants * item.channels
+        vectors = pixels * item.channels / item.lanes
+        tensors = bool(phase.written) + len(phase.image_operands) * bool(phase.stage.heavy)
+        each = tensors * phase.global_lines(item, self.width(number), phase.written or phase.operand.size)
+        each = each * self.hardware.global_line + sum(np.maximum(1, item.lanes * x.operand.size / 4) for x in reader)
+        instructions = pixels * item.channels * (phase.finishing_cost + 0.5) + vectors + pixels + constants / 2
+        return instructions, vectors * each + constants
+
+    def _is_possible(self, number: int, item: Item, rounds: Numbers, is_even: Numbers) -> Numbers:
+        """Sums that outlive a barrier need one round of items that are all alike."""
+        phase, width, is_split = self.routine.phases[number], self.width(number), item.split > 1
+        can_start = (width >= phase.channels) | phase.can_start_at(item, width)
+        can_stay, all_alike = (rounds == 1) & is_even, phase.channels % width == 0
+        if self._is_tail(number):
+            takes_chunks = (self.tiling.trips == 1) | phase.takes_parts_of(self.tiling.chunk)
+            return can_start & can_stay & all_alike & ~is_split & takes_chunks
+        return can_start & (~is_split | (can_stay & (all_alike | (not self.routine.is_portable))))
+
+    def _own_local_bytes(self, number: int, item: Item) -> Numbers:
+        """For split sums, which a partial chunk has again, and for what the item reads past its buffer's end."""
+        phase = self.routine.phases[number]
+        partials = self.tiling.threads * item.rows * item.columns * (item.channels + 2) * 4 + 64
+        slack = phase.slack(item, self.sizes[number]) * self._pixel_bytes(number) if number else 0
+        return (item.split > 1) * partials * (1 + (phase.channels % self.width(number) > 0)) + slack
 
     def load(self, number: int, item: Item) -> Load:
         phase, tiling, hw, is_tail = self.routine.phases[number], self.tiling, self.hardware, self._is_tail(number)
         width, calls = self.width(number), tiling.trips if number >= self.routine.first_chunked else 1
-        work = phase.work(item, width, self.span(number))
-        workers = math.prod(phase.item_counts(item, self.sizes[number], width)) * phase.together
-        warps, rounds = up(workers * item.split, hw.warp), up(workers * item.split, tiling.threads)
+        work, (ending, ending_lines) = phase.work(item, width, self.span(number)), self._ending(number, item)
+        workers = math.prod(phase.item_counts(item, self.sizes[number], width)) * phase.together * item.split
+        sums, is_split, rounds = item.rows * item.columns * item.channels, item.split > 1, up(workers, tiling.threads)
+        ends = (1 if is_tail else calls) / item.split
 
-        pixels, is_split = item.rows * item.columns, item.split > 1
-        sums, vectors = pixels * item.channels, pixels * item.channels / item.lanes
-        store_lines = vectors * (bool(phase.written) + len(phase.image_operands) * bool(phase.stage.heavy))
-        store_lines = (
-            store_lines * phase.global_lines(item, width, phase.written or phase.operand.size) * hw.global_line
-        )
-        if number + 1 < len(self.routine.phases):
-            store_lines = store_lines + vectors * np.maximum(
-                1, item.lanes * self.routine.phases[number + 1].operand.size / 4
-            )
-        ending = sums * (phase.finishing_cost + 0.5) + vectors + pixels
         # Where the rounds are unrolled, the compiler works out the addresses once, before the loop over chunks.
         is_hoisted = (rounds <= phase.unrolled_rounds) & (calls > 1)
         placing = (hw.item_instructions + hw.place_instructions * work.places) * np.where(is_hoisted, 1, calls)
-        kept = np.where(is_tail, sums, is_hoisted * rounds * work.places * hw.place_registers)
-        ends = (1 if is_tail else calls) / item.split
         instructions = calls * (work.instructions + is_split * (sums + hw.item_instructions)) + ends * ending + placing
-        lines = (
-            calls * (work.lines * (1 if phase.reads_local else hw.global_line) + is_split * 2 * sums)
-            + ends * store_lines
-        )
-        busy = warps * self._overlapped(
+        lines = work.lines * (1 if phase.reads_local else hw.global_line) + is_split * 2 * sums
+        busy = up(workers, hw.warp) * self._overlapped(
             instructions * hw.issue,
-            lines * hw.line,
+            (calls * lines + ends * ending_lines) * hw.line,
             calls * work.products * hw.matrix,
             ends * sums * phase.special_functions * hw.special,
         )
+
         serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)
         waits = calls * work.waits + (1 if is_tail else calls) * bool(phase.image_operands)
-        barriers = calls * (phase.reads_local + is_split)
-        latency = rounds * (serial * hw.instruction_latency + waits * hw.load_latency) + barriers * hw.barrier
-        latency = latency + rounds * calls * work.products * hw.matrix_latency
+        each = serial * hw.instruction_latency + waits * hw.load_latency + calls * work.products * hw.matrix_latency
+        latency = rounds * each + calls * (phase.reads_local + is_split) * hw.barrier
 
-        all_alike = phase.channels % width == 0
         is_even = phase.is_even(item, width) & phase.is_even(item, phase.channels % width)
-        is_possible = (width >= phase.channels) | phase.can_start_at(item, width)
-        may_differ = all_alike | bool(phase.layout.isa.features and not is_tail)  # see planning's `_shares`
-        is_possible = is_possible & (~(is_split | is_tail) | ((rounds == 1) & is_even & may_differ))
-        if is_tail:
-            is_possible = is_possible & ~is_split & ((tiling.trips == 1) | phase.takes_parts_of(tiling.chunk))
-        local_bytes = is_split * (tiling.threads * (sums + 2 * pixels) * 4 + 64) * (2 - all_alike)
-        if number:
-            local_bytes = local_bytes + self._buffer_bytes(number, phase.slack(item, self.sizes[number]))
-            local_bytes = local_bytes - self._buffer_bytes(number, 0)
-        code = (work.instructions / np.maximum(1, work.waits) + ending) * np.minimum(rounds, phase.unrolled_rounds)
-        penalty = np.where(is_even & all_alike, 1, UNEVEN_PENALTY)
-        needed = up(up(workers * item.split, rounds), max(hw.warp, phase.together)) * max(hw.warp, phase.together)
+        penalty, step = (
+            np.where(is_even & (phase.channels % width == 0), 1, UNEVEN_PENALTY),
+            max(hw.warp, phase.together),
+        )
         return Load(
-            busy * penalty,
-            latency * penalty,
-            work.registers - is_tail * sums,
-            kept,
-            local_bytes,
-            needed,
-            is_possible,
-            code,
+            busy=busy * penalty,
+            latency=latency * penalty,
+            registers=work.registers - is_tail * sums,
+            kept=sums if is_tail else is_hoisted * rounds * work.places * hw.place_registers,
+            local_bytes=self._own_local_bytes(number, item),
+            threads=up(up(workers, rounds), step) * step,
+            is_possible=self._is_possible(number, item, rounds, is_even),
+            code=(work.instructions / np.maximum(1, work.waits) + ending) * np.minimum(rounds, phase.unrolled_rounds),
         )
 
     def _wanted(self, registers: Numbers) -> Numbers:

@@ -89,11 +89,9 @@ class Group:
         return (((self.share * trips + trip) * size, size) for trip in self.b.loop("chunk", 0, trips, unroll=1))
 
     def _ends_with_barrier(self, sites: dict[Phase, Site]) -> bool:
-        """The next chunk must not write what this one still reads, which any second barrier in the loop prevents.
-        But PoCL miscompiles a loop that has a barrier and does not end with one, and portable kernels may run on it.
-        """
+        """The next chunk must not write what this one still reads, which any second barrier in the loop prevents."""
         barriers = sum((phase in self.buffers) + (sites[phase].item.split > 1) for phase in self.routine.chunked)
-        return barriers == 1 or (barriers > 1 and not self.memory.layout.isa.features)
+        return barriers == 1 or (barriers > 1 and self.routine.is_portable)
 
     def _title(self, phase: Phase) -> str:
         component = phase.stage.tensors[0].component

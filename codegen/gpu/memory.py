@@ -1,6 +1,7 @@
 """A GPU kernel's parameters: tensors, weights, and the images that stand in for either."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.index import Index
-from dynfuse.ir.kernel import Kind
+from dynfuse.ir.kernel import INDEX, Kind
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.program import Image
 from dynfuse.ir.types import FLOATS, Array, ceil_div, is_float, working_dtype
@@ -53,14 +54,16 @@ class DeviceMemory(Memory):
         self._add_image(pointer, Image(width, height, pointer.dtype, weights_offset=int(pointer.n)), "the weights")
         return pointer
 
-    def prefetch_weights(self, team: Team) -> None:
-        """At the top of the kernel, ask for all the weights, which would otherwise each be a wait for main memory."""
-        b, written = self.b, len(self.b.body)
+    @contextmanager
+    def prefetching_weights(self, team: Team) -> Iterator[None]:
+        """Each thread asks now for a line of the weights that are added inside, to spare a wait for main memory."""
+        b, count = self.b, self.b.name("the weights' cache lines", INDEX)
         if b.has("prefetch", Kind("uint8")):
-            first, lines = team.group * team.threads + team.thread, ceil_div(self.weights.size, CACHE_LINE)
-            for line in b.loop("line", first, lines, team.groups * team.threads, unroll=1):
+            line = team.group * team.threads + team.thread
+            for _ in b.provided(b.index(count, 0, 2**24) - 1 - line):
                 b.effect("prefetch", b.address(self._all_weights, line * CACHE_LINE, "ahead"))
-            b.body[:] = b.body[written:] + b.body[:written]
+        yield
+        count.n = str(ceil_div(self.weights.size, CACHE_LINE))
 
     def export(self, tensor: Tensor, what: str, written: bool = False) -> None:
         """From now on, reach the memory behind this tensor through an image."""

@@ -200,7 +200,12 @@ class Phase(ABC):
 
     @cached_property
     def finishing_cost(self) -> float:
-        return sum(_OPERATION_COSTS.get(op, 1) for op in self._finishing)
+        return sum(_OPERATION_COSTS.get(op, 1) for op in self._finishing) - self.constants
+
+    @cached_property
+    def constants(self) -> int:
+        """How many its maps load for each channel."""
+        return max(0, sum(op.startswith("load") for op in self._finishing) - len(self.stage.operands))
 
     @cached_property
     def special_functions(self) -> int:

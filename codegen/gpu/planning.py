@@ -68,9 +68,8 @@ def _shares(routine: Routine, chunk: int) -> list[tuple[int, int]]:
     if routine.has_tail:
         blocks = [last // count for count in range(1, 4 * MOST_SHARES) if last % count == 0]
         return [(chunks, block) for block in blocks if block == last or (block % 8 == 0 and 16 <= block <= 256)][:5]
-    # PoCL miscompiles barriers in the branch that a last, partial chunk would need, and portable kernels may run on it.
-    is_even, is_portable = last % chunk == 0, not routine.phases[0].layout.isa.features
-    counts = {chunks} if is_even or not is_portable or len(routine.chunked) == 1 else set()
+    is_even = last % chunk == 0  # or else the last work-group takes a branch of its own
+    counts = {chunks} if is_even or not routine.is_portable or len(routine.chunked) == 1 else set()
     if routine.first_chunked or not counts:
         counts |= {count for count in range(1, MOST_SHARES + 1) if count == 1 or (is_even and chunks % count == 0)}
     return [(chunks // count, 0) for count in sorted(counts)]

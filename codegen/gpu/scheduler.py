@@ -1,6 +1,7 @@
 """The GPU scheduler: tiles and work-groups."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from dynfuse.codegen.drafts import Tiling, bytes_of_tensors, draft
@@ -82,10 +83,10 @@ class GpuScheduler:
             team, summary = plan.write(memory), plan.summary()
         else:
             group = Group(unit, plan, memory)
-            group.write()
-            team, summary = group.team, group.summary()
-            if self.traffic(unit) > hardware(self.gpu).cache_bytes / 16:  # such tensors push the weights out of it
-                memory.prefetch_weights(team)
+            team, is_cold = group.team, self.traffic(unit) > hardware(self.gpu).cache_bytes / 16
+            with memory.prefetching_weights(team) if is_cold else nullcontext():  # large tensors push the weights out
+                group.write()
+            summary = group.summary()
             for phase, item in zip(plan.routine.phases, plan.items, strict=True):
                 tilings[phase.stage] = Tiling(
                     phase.describe(item), phase.atom, item.columns, ceil_div(item.channels, TEXEL)

@@ -117,7 +117,7 @@ class _Dotted(_Unrolled):
             words = [
                 source.words(Cell((n, self.rows.source(y, tap_y), at, first_lane(channel)), 1, 1)) for at in columns
             ]
-            return [picked(*words, places) for places in (0x5140, 0x7362)]
+            return [picked(words[0], words[1], places) for places in (0x5140, 0x7362)]
 
         halves = zip(pair(start), pair(start + 2), strict=True)
         return assembled([picked(*half, places) for half in halves for places in (0x5410, 0x7632)], 4)
