@@ -24,7 +24,7 @@ TILE_OVERHEAD = 12  # cycles, for a loop's mispredicted end and the pipeline's r
 SHORT_STEPS, SMALL_TILE = 8, 12  # a reduction that is unrolled, and the vectors of a tile whose end is hidden
 STREAM_RATE = 28  # bytes of weights that the L2 cache delivers in a cycle
 MOST_PIXELS, MOST_VECTORS = 14, 6  # of a tile; with more vectors, compilers load each weight again for each pixel
-LOW_REGISTER_SLACK = 3  # a 16-bit lane operand must be in the lower half of the registers, so compilers need room
+LANE_SLACK = 2  # registers that GCC needs spare when x stays in them; one more if it must be in the lower half
 LEAST_PREFETCHED = 16 << 10  # bytes of a step's weights
 PREFETCH_STRIDES = range(4, 129)  # bytes for each step: less hides too little to matter, and more cannot be hidden
 
@@ -50,7 +50,7 @@ class TileModel:
     def tile(self, m: int, n: int) -> float:
         isa, m, n = self.isa, round_up(m, 1 + self.paired), n + self.spare
         operands = n * self.unrolled + (m if self.words > 1 else 1) + (not self.atom.accumulates)
-        operands += LOW_REGISTER_SLACK * self.atom.planar
+        operands += LANE_SLACK * (self.words > 1) + self.atom.planar
         spilt = max(0, m * n + operands - isa.registers)
         loads = m / self.words + n * (2 - self.aligned) + 2 * spilt
         multiplies = m * n * self.atom.issue_slots / isa.multiplies_per_cycle
