@@ -111,7 +111,7 @@ class Writer:
                 self.lines.append(f"g.cut({y})")
         if self.chance(0.02):
             self.lines.append(f'g.output({x}, "again")')
-        if re.search(r"concat|transpose|_to_", "".join(self.lines)):  # these may leave a result no image of its own
+        if re.search(r"concat|transpose|depth_to|space_to", "".join(self.lines)):  # they may leave no whole image
             return [line.replace("output_to_cl_image=True", "output_to_cl_image=False") for line in self.lines]
         return self.lines
 
