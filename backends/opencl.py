@@ -43,8 +43,9 @@ class _Launch:
             problem.limit = limit
             raise problem
         self.sizes = (round_up(kernel.global_size, kernel.local_size),), (kernel.local_size,)
-        global_size, local_size = ((c_size_t * 1)(*size) for size in self.sizes)
-        handles = c_void_p(queue.int_ptr), c_void_p(self.handle.int_ptr)
+        # In these forms ctypes has nothing left to convert, which halves what a call costs.
+        global_size, local_size = (ctypes.byref(c_size_t(*size)) for size in self.sizes)
+        handles = map(c_void_p.from_param, (queue.int_ptr, self.handle.int_ptr))
         self.enqueue = functools.partial(_enqueue_kernel, *handles, 1, None, global_size, local_size, 0, None, None)
 
         own = weights[kernel.weights_offset :][: kernel.weights_bytes]

@@ -48,9 +48,12 @@ INSTRUCTIONS = {
     r" | to_\1(min_NaN(from_\1({1}, 0), from_\1({2}, 0)))",
     r"(max|min)\.NaN\.f32 .*": r"{0} = \1_NaN({1}, {2})",
     r"dp4a\.s32\.s32 .*": "{0} = {3}; for (int n = 0; n < 4; n++) {0} += from_s8({1}, n) * from_s8({2}, n)",
-    r"prmt\.b32 .*": "{0} = as_int(shuffle2(as_char4({1}), as_char4({2}), convert_uchar4((int4)({3}) >> (int4)(0, 4, 8, 12) & 7)))",
+    r"prmt\.b32 .*": "{0} = as_int(shuffle2(as_char4({1}), as_char4({2}), "
+    "convert_uchar4((int4)({3}) >> (int4)(0, 4, 8, 12) & 7)))",
     r"cvt\.pack\.sat\.u8.*": "{0} = {3} << 16 | convert_uchar_sat({1}) << 8 | convert_uchar_sat({2})",
     r"cvt\.pack\.sat\.s8.*": "{0} = {3} << 16 | (uchar)convert_char_sat({1}) << 8 | (uchar)convert_char_sat({2})",
+    r"mul\.rn\.f16x2 .*": "{0} = to_f16(from_f16({1}, 1) * from_f16({2}, 1)) << 16"
+    " | to_f16(from_f16({1}, 0) * from_f16({2}, 0))",
     r"ex2\.approx\.ftz\.f32 .*": "{0} = exp2({1})",
     r"rcp\.approx\.ftz\.f32 .*": "{0} = 1 / {1}",
 }

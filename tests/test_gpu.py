@@ -49,7 +49,7 @@ def stem(precision):
 
 def squeeze_excite(precision=None):
     g = Example(precision)
-    x = g.given(floats(0, (2, 7, 6, 64)))
+    x = g.activation(g.given(floats(0, (2, 7, 6, 64))), "relu")
     y = g.activation(g.conv2d(g.mean(x, (1, 2), keepdims=True), floats(1, (8, 1, 1, 64)), floats(2, (8,))), "relu")
     g.output(g.conv2d(x * g.activation(g.conv2d(y, floats(3, (64, 1, 1, 8))), "sigmoid"), floats(4, (24, 1, 1, 64))))
     return g
@@ -109,6 +109,21 @@ def test_nvidias_kernels_with_their_instructions_emulated(name):
     g = NVIDIA_EXAMPLES[name]()
     model = emulated(g, **g.options)
     assert any("mma.sync" in x for kernel in model.kernels for x in kernel.report.micro_kernels)
+    assert not differences(g, run(model, g))
+
+
+@pytest.mark.needs("opencl")
+def test_maps_may_be_computed_in_the_loads_of_tensor_cores():
+    def inside_loads(routines, *arguments):
+        return [
+            plan._replace(cycles=0)
+            for plan in plans([x for x in routines if x.phases[0].inner] or routines, *arguments)
+        ]
+
+    g = squeeze_excite("f16")
+    with mock.patch.object(scheduler, "plans", inside_loads):
+        model = emulated(g, **g.options)
+    assert model.kernels[-1].name == "mul_conv2d" and "local memory" not in model.kernels[-1].heading
     assert not differences(g, run(model, g))
 
 

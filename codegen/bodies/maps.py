@@ -18,7 +18,7 @@ def finish_tile(memory: Memory, stage: Stage, tile: Tile, heavy: Values | None, 
     """`heavy` is the result of the stage's heavy component, if it has one."""
     results = [
         [
-            _mapped(memory, stage, cell, {stage.heavy: heavy[p][v]} if stage.heavy and heavy else {})
+            mapped(memory, stage, cell, {stage.heavy: heavy[p][v]} if stage.heavy and heavy else {})
             for v, cell in enumerate(cells)
         ]
         for p, cells in enumerate(tile)
@@ -27,7 +27,7 @@ def finish_tile(memory: Memory, stage: Stage, tile: Tile, heavy: Values | None, 
         sink.store(tile, [[result[tensor] for result in row] for row in results])
 
 
-def _mapped(memory: Memory, stage: Stage, cell: Cell, known: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
+def mapped(memory: Memory, stage: Stage, cell: Cell, known: Mapping[Tensor, Value]) -> dict[Tensor, Value]:
     values, m = dict(known), KernelMaths(memory, cell, stage.shape)
     for tensor in stage.maps:
         assert isinstance(tensor.component, Map)

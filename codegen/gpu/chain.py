@@ -69,7 +69,11 @@ class Chain:
         if frame.has_windows and batched:
             return Declined("a GEMM with a matrix for each row has no window")
         chains = [[self._phase(stage, frame, reads_local=number > 0) for number, stage in enumerate(stages)]]
-        if self._can_stage(head := chains[0][0]):
+        if self._can_map_in_loads(*chains[0][:2]):
+            phases = [self._phase(stage, frame, reads_local=number > 0) for number, stage in enumerate(stages[1:])]
+            phases[0].inner = chains[0][0]
+            chains.insert(0, phases)
+        elif self._can_stage(head := chains[0][0]):
             copy, frame = (
                 copy_stage(head.heavy),
                 replace(frame, has_windows=frame.has_windows or head.stage.has_window),
@@ -95,6 +99,11 @@ class Chain:
         if dict(before.images).get("output") or dict(after.images).get("input"):
             return "the tensor between them is to be an image"
         return "only one of them has fast_relaxed_math" if before.relaxed != after.relaxed and producer.heavy else None
+
+    def _can_map_in_loads(self, head: Phase, reader: Phase | None = None) -> bool:
+        """Whether the first maps may skip local memory, at the price of being computed by each warp that reads them."""
+        is_cheap = isinstance(head, MapPhase) and isinstance(reader, MatrixPhase) and not head.written
+        return bool(is_cheap and reader and not reader.stage.has_window and head.channels % reader.least_channels == 0)
 
     def _can_stage(self, head: Phase) -> bool:
         """Whether a copy into local memory is worth weighing."""

@@ -42,7 +42,8 @@ class ContractionPhase(Phase):
     @cached_property
     def _is_in_pieces(self) -> bool:
         """Whether a pixel's channels lie side by side in global memory, in whole words."""
-        return self.depth % (2 * self.atom.k) == 0 and self.layout.stride(self.heavy.inputs[0], -1) == 1
+        read = self.inner.image_operands if self.inner else self.heavy.inputs[:1]
+        return self.depth % (2 * self.atom.k) == 0 and all(self.layout.stride(x, -1) == 1 for x in read)
 
     @property
     def taps(self) -> int:
@@ -182,7 +183,8 @@ class MatrixPhase(ContractionPhase):
         return divides(QUADS * item.lanes, chunk)
 
     def _unroll(self, item: Item) -> Numbers:
-        return np.clip(LOADS_IN_FLIGHT // (self._words * (item.rows * item.columns // 2 + item.channels)), 1, 8)
+        loaded = item.rows * item.columns // 2 * (len(self.inner.stage.operands) if self.inner else 1)
+        return np.clip(LOADS_IN_FLIGHT // (self._words * (loaded + item.channels)), 1, 8)
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
         loaded, blocks = item.rows * item.columns / 2, item.channels / 2
@@ -191,11 +193,15 @@ class MatrixPhase(ContractionPhase):
         is_whole = self._is_in_pieces
         addressing = 1 if self.reads_local else 80 if not is_whole else 1 if self.taps == 1 else 5
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
+        operands = len(self.inner.stage.operands) if self.inner else 1
+        if self.inner:
+            addressing = self._words * self.atom.k * (self.inner.finishing_cost + 0.5)
         return Work(
             steps * loaded * addressing + (pairs + 1) * blocks + products,
-            loaded * np.maximum(2 * pairs, steps * scattered) + (4 * pairs + 1) * blocks,
+            loaded * (np.maximum(2 * pairs, steps * scattered) + 2 * pairs * (operands - 1)) + (4 * pairs + 1) * blocks,
             np.ceil(steps / self._unroll(item)),
-            2 * loaded * item.channels + np.minimum(steps, 2) * self._words * (loaded + item.channels),
+            2 * loaded * item.channels
+            + np.minimum(steps, 2) * self._words * (loaded * (2 * operands - 1) + item.channels),
             products,
             places=np.where(
                 item.rows > 1,

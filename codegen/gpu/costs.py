@@ -16,6 +16,7 @@ from dynfuse.ir.machine import Gpu
 from dynfuse.ir.types import item_size
 
 UNEVEN_PENALTY = 1.05  # for a second copy of a phase's code, which takes cache and time to compile
+ROUNDS_PENALTY = 1.2  # for a lone stencil: on an H100, many short work-groups keep memory that much busier
 MOST_GROUPS_ON_A_UNIT = 32
 
 
@@ -158,6 +159,8 @@ class Costs:
             np.where(is_even & (phase.channels % width == 0), 1, UNEVEN_PENALTY),
             max(hw.warp, phase.together),
         )
+        if len(self.routine.phases) == 1 and phase.stage.is_channelwise:
+            penalty = penalty * np.where(rounds > 1, ROUNDS_PENALTY, 1)
         return Load(
             busy=busy * penalty,
             latency=latency * penalty,

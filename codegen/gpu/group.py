@@ -9,7 +9,7 @@ from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.gpu.buffers import LocalBuffer
 from dynfuse.codegen.gpu.frame import Area
-from dynfuse.codegen.gpu.memory import DeviceMemory, Padded
+from dynfuse.codegen.gpu.memory import DeviceMemory, Mapped, Padded
 from dynfuse.codegen.gpu.phase import Chunk, Phase, Site
 from dynfuse.codegen.gpu.planning import Plan
 from dynfuse.codegen.gpu.team import Team, tile_at
@@ -127,6 +127,8 @@ class Group:
             source: Source = Stored(self.memory, phase.stage.tensors[0].inputs[0])
             if number:
                 source = self.buffers[self.phases[number - 1]] = self._buffer(number, fed, area, span)
+            elif phase.feed and phase.inner:
+                source = Mapped(self.memory, phase.feed, 0, phase.operand, phase.inner.stage)
             elif phase.feed:
                 source = Padded(self.memory, phase.feed, padding_of(phase.heavy), phase.operand)
             sites[phase] = Site(self.memory, self.team, area, item, source, self._sinks(phase), span)

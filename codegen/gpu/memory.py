@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dynfuse.codegen import storage
+from dynfuse.codegen.bodies.maps import mapped
 from dynfuse.codegen.builder import LANE
 from dynfuse.codegen.gpu.configuration import TEXEL
 from dynfuse.codegen.gpu.narrowing import SIGN_BITS, narrowed, store_narrowed, zero_filled
@@ -23,6 +24,7 @@ from dynfuse.ir.kernel import INDEX, Kind
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.program import Image
 from dynfuse.ir.types import FLOATS, Array, ceil_div, is_float, working_dtype
+from dynfuse.ir.units import Stage
 
 AFTER_TENSORS = 1 << 20  # the weights' place among the parameters, which the images follow
 CACHE_LINE = 128  # bytes
@@ -182,8 +184,8 @@ class Padded:
         return found
 
     def words(self, cell: Cell) -> Value:
-        k, channels = 4 // self.operand.size, self.tensor.type.shape[-1]
-        count = min(cell.count * k, channels)
+        k = 4 // self.operand.size
+        count = min(cell.count * k, self.tensor.type.shape[-1])
         if count == cell.lanes * k and (direct := self._direct(cell, k, count)):
             pointer, offset, encoding, inside = direct
             if encoding == self.operand or not is_float(self.tensor.dtype):
@@ -196,3 +198,16 @@ class Padded:
         *pixel, channel = cell.position
         run = self.load(Cell((*pixel, first_lane(channel) + lane(count)), cell.lanes * k, count))
         return narrowed(zero_filled(run, count, cell.lanes * k), self.operand)
+
+
+@dataclass(frozen=True)
+class Mapped(Padded):
+    """The result of a stage of maps, computed wherever it is loaded. Its reader has no padding."""
+
+    stage: Stage
+
+    def _direct(self, cell: Cell, step: int, size: int) -> None:
+        return None
+
+    def load(self, cell: Cell) -> Value:
+        return mapped(self.memory, self.stage, cell, {})[self.tensor]

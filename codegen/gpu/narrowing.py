@@ -50,6 +50,12 @@ def _bytes(value: Value, dtype: str) -> Value:
 
 def _halves(value: Value, encoding: Encoding) -> Value:
     """Clipping commutes with rounding, and afterwards takes one instruction for two values."""
+    if (
+        value.op == "mul"
+        and all((x.op, x.variant) == ("load_aligned", "float16") for x in value.inputs)
+        and encoding.dtype == "float16"
+    ):
+        return _product_of_pairs(value)
     b, high = value.builder, value.inputs[1].number if value.op == "minimum" else None
     value = value if high is None else value.inputs[0]
     is_positive = value.op == "maximum" and value.inputs[1].number == 0
@@ -59,3 +65,10 @@ def _halves(value: Value, encoding: Encoding) -> Value:
         return words
     bound = splat(b.literal(encoding.word(high), "int32"), words.lanes)
     return b.op("lower_pairs", words, bound, variant=encoding.dtype)
+
+
+def _product_of_pairs(product: Value) -> Value:
+    """Float32 holds the product of two halves exactly, so multiplying them as they lie gives the same bits."""
+    b, kind = product.builder, Kind("int32", product.lanes // 2)
+    words = (b.op("load_aligned", x.inputs[0], kind=kind, variant="word") for x in product.inputs)
+    return b.op("multiply_pairs", *words)

@@ -129,6 +129,7 @@ class Phase(ABC):
     written: int  # bytes that go to global memory, for each result
     wishes: Wishes = field(default_factory=Wishes)
     atom: Atom | None = None
+    inner: "Phase | None" = None  # maps that it computes as it loads its feed
 
     together = 1  # threads that work on one item
     plane_bytes = 64  # of a pixel in the local buffer that it reads best, or more if its loads are wider

@@ -108,6 +108,7 @@ def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
     if is_ampere:
         scalars |= {f"{op}imum:float32": _scalar("float", f"{op}.NaN.f32", 2) for op in ("max", "min")}
         scalars |= {f"lower_pairs:{dtype}": _scalar("int", f"min.NaN.{pair}", 2) for dtype, pair in _PAIRS.items()}
+        scalars["multiply_pairs"] = _scalar("int", "mul.rn.f16x2", 2)
         vectors |= {op: _matrix(op) for op in _MATRIX_FORMS}
     for dtype in _PAIRS if lanes % 2 == 0 else ():
         vectors |= _sixteen_bits(lanes, dtype, is_ampere)
