@@ -177,6 +177,8 @@ class StencilStep(Step):
         if self.atom:
             multiple = math.lcm(multiple, self.atom.k // math.gcd(self.atom.k, stride))
         most = self.isa.registers * 7 // 16 if self.atom else 4
+        if not self.atom and self.stage.slides and not self.ring and self.channels >= 4 * self.lanes:
+            most = 2  # and four vectors, since each vector's pass over an image in memory fetches it again
 
         def cycles(m: int) -> float:
             """Too few sums at once leave the multipliers waiting."""
