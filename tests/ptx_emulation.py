@@ -7,7 +7,12 @@ from unittest import mock
 import dynfuse as df
 from dynfuse.codegen.gpu.phase import Phase
 from dynfuse.codegen.gpu.team import Team
+from dynfuse.codegen.targets import named
 from dynfuse.ir.index import Index, minimum
+from dynfuse.ir.options import Options
+from dynfuse.pipeline import build_program
+
+H100 = replace(named("opencl:h100"), max_work_group=256)  # the most that every device takes with no register limit
 
 MEANINGS = """
 static float from_f16(int w, int n) { const ushort bits = w >> 16 * n; return vload_half(0, (const half *)&bits); }
@@ -97,5 +102,5 @@ def emulated(graph, **options):
         mock.patch.object(Team, "share", _share_with_no_idle_warp),
         mock.patch.object(Phase, "resident_job", _job_with_no_idle_warp),
     ):
-        program = df.generate(graph, "opencl:h100", **options)
+        program = build_program(graph, H100, Options(**options))
     return df.Model(replace(program, kernels=tuple(map(_emulated, program.kernels)), required_features=frozenset()))
