@@ -279,6 +279,7 @@ class Dag:
     def call(self, other: "Dag", *tensors: Tensor, name: str | None = None) -> Any:
         """Embed another graph. The result is its output, or a tuple if it has several."""
         self._require_own(tensors)
+        require(isinstance(other, Dag), f"call takes a Graph, not {type(other).__name__}")
         require(len(tensors) == len(other.inputs), f"the graph takes {list(other.inputs)}, not {len(tensors)} tensors")
         given = dict(zip(other.inputs, tensors, strict=True))
         shapes = {key: x.type.shape for key, x in given.items() if x.type.is_static}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,6 +13,7 @@ from dynfuse.ir.components import contractions, maps, quantized, reductions, ste
 from dynfuse.ir.dag import Dag, Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Formula
+from dynfuse.ir.recording import record
 from dynfuse.ir.settings import ConvSettings, DepthwiseConv2dSettings, GemmInfo, OutputStage, fixed_point
 from dynfuse.ir.types import BYTES, UNKNOWN, Quant, TensorType, dtype_name, integer_range, is_float, normal_axis
 from dynfuse.ir.window import Padding, Pair, Window, integers
@@ -46,7 +48,7 @@ class Graph(Dag):
         conv = contractions.Conv2d(Window.of(stride, dilation, padding, ceil_mode), groups, settings)
         _check_out_channels(out_channels, settings)
         self._require_own([x])
-        operands = self._tensors(weights, bias)
+        operands = self._parameters(weights, bias)
         if isinstance(settings, GemmInfo):
             return self.compose(
                 conv.kind, name, lambda: gemm.conv2d(self, conv, settings, x, *operands, outputs=out_channels)
@@ -72,7 +74,7 @@ class Graph(Dag):
             f"depthwise_conv2d takes DepthwiseConv2dSettings, not {type(settings).__name__}",
         )
         conv = stencils.DepthwiseConv2d(Window.of(stride, dilation, padding, ceil_mode), settings)
-        return self.apply(conv, x, *self._tensors(weights, bias), name=name)
+        return self.apply(conv, x, *self._parameters(weights, bias), name=name)
 
     def gemm(
         self,
@@ -87,7 +89,7 @@ class Graph(Dag):
         """(..., m, k) times (k, n) or (..., k, n). `out_channels` is n, for a B whose fixed format has padded it."""
         require(isinstance(info, GemmInfo | None), f"gemm takes a GemmInfo, not {type(info).__name__}")
         _check_out_channels(out_channels, info)
-        operands = self._tensors(a, b, bias)
+        operands = self._tensors(a) + self._parameters(b, bias)
         if info:
             return self.compose("gemm", name, lambda: gemm.gemm(self, info, *operands, outputs=out_channels))
         return self.apply(contractions.Gemm(), *operands, name=name)
@@ -157,6 +159,7 @@ class Graph(Dag):
         """Bounds are real values."""
         self._require_own([x])
         bounds = [bound.item() if isinstance(bound, np.generic) else bound for bound in (low, high)]
+        require(all(isinstance(bound, Real | None) for bound in bounds), f"clamp: the bounds {bounds} must be numbers")
         if x.quant:
             bounds = [None if bound is None else _stored(bound, x.type) for bound in bounds]
         return self.apply(maps.Clamp(*bounds), x, name=name)
@@ -190,7 +193,9 @@ class Graph(Dag):
 
     def map(self, formula: Formula, *operands: Data, name: str | None = None) -> Tensor:
         """Your own elementwise operator: `formula(m, *operands)`, written with operators and `m`'s functions."""
-        return self.apply(maps.Custom(formula), *(self._operand(x, like=operands[0]) for x in operands), name=name)
+        require(operands, "a formula needs at least one tensor")
+        custom = maps.Custom(record(formula, len(operands)))
+        return self.apply(custom, *(self._operand(x, like=operands[0]) for x in operands), name=name)
 
     def cast(self, x: Tensor, dtype: DTypeLike, *, saturate: bool = False, name: str | None = None) -> Tensor:
         return self.apply(maps.Cast(dtype_name(dtype), saturate), x, name=name)
@@ -311,7 +316,8 @@ class Graph(Dag):
 
     # Views
 
-    def reshape(self, x: Tensor, shape: Sequence[int], *, name: str | None = None) -> Tensor:
+    def reshape(self, x: Tensor, shape: int | Sequence[int], *, name: str | None = None) -> Tensor:
+        shape = shape if isinstance(shape, Sequence | np.ndarray) else (shape,)
         require(
             all(isinstance(n, int | np.integer) for n in shape),
             f"reshape: {shape!r} must hold sizes, and at most one -1",
@@ -324,6 +330,7 @@ class Graph(Dag):
     def slice(self, x: Tensor, slices: Slices, *, name: str | None = None) -> Tensor:
         """Python slices for the leading axes. `x[:, 8:-8]` does the same."""
         self._require_own([x])
+        require(isinstance(slices, Sequence), f"slice: it takes a list of slices, not {slices!r}")
         require(all(isinstance(part, slice) for part in slices), f"slice: {slices!r} must hold only slices")
         return self.apply(views.Slice((*slices, *[slice(None)] * (x.type.rank - len(slices)))), x, name=name)
 
@@ -334,6 +341,9 @@ class Graph(Dag):
     def pad(self, x: Tensor, widths: Sequence[Sequence[int]], value: float = 0, *, name: str | None = None) -> Tensor:
         """`widths` has (before, after) for each axis, and `value` is a real value."""
         self._require_own([x])
+        require(
+            isinstance(widths, Sequence | np.ndarray), f"pad: it takes (before, after) for each axis, not {widths!r}"
+        )
         pairs = [integers("pad: (before, after)", pair, 2, least=0) for pair in widths]
         stored = _stored(value, x.type) if x.quant else self._operand(value, like=x).value.item()  # type: ignore[union-attr]
         return self.apply(views.Pad(tuple((before, after) for before, after in pairs), stored), x, name=name)
@@ -361,6 +371,10 @@ class Graph(Dag):
     def reinterpret(self, x: Tensor, quant: Quant | None, *, name: str | None = None) -> Tensor:
         """The same stored values under another quantisation, or none."""
         return x if quant == x.quant and name is None else self.apply(views.Reinterpret(quant), x, name=name)
+
+    def _parameters(self, weights: Data, bias: Data | None) -> list[Tensor]:
+        require(weights is not None, "the weights must be an array or a tensor, not None")
+        return self._tensors(weights, bias)
 
     def _tensors(self, *operands: Data | None) -> list[Tensor]:
         tensors = [x if isinstance(x, Tensor) else self.constant(x) for x in operands if x is not None]

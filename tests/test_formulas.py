@@ -1,6 +1,7 @@
 """Elementwise formulas are shared by the reference and the generator, so here both meet oracles that share nothing."""
 
 import math
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -205,3 +206,13 @@ def test_a_formula_that_no_kernel_could_compute_is_refused_at_once(formula, mess
     g = df.Graph()
     with pytest.raises(df.Error, match=message):
         g.map(formula, g.input("x", (4,)))
+
+
+def test_a_formula_is_recorded_when_it_is_added():
+    g, table = df.Graph(), np.arange(3, dtype=np.float32)
+    x = g.input("x", (3,))
+    for k in (1.0, 2.0, 3.0):
+        g.output(g.map(lambda m, x: x * k + m.constant(table) + 2**x, x))  # noqa: B023
+    table[:] = 7
+    results = pickle.loads(pickle.dumps(df.compile(g)))(np.full(3, 2, np.float32))
+    np.testing.assert_allclose(results, [[6, 7, 8], [8, 9, 10], [10, 11, 12]], rtol=1e-6)

@@ -144,3 +144,14 @@ def test_taps_that_only_see_padding_are_dropped():
     (kernel,) = df.generate(g, "c").kernels
     assert "conv2d 1x3" in kernel.report.stages[-1]
     check(g, "c", fuse=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [("conv2d", [None]), ("pad", [1]), ("slice", [slice(1)]), ("clamp", ["a"]), ("gemm", [None])],
+)
+def test_an_argument_of_the_wrong_kind_is_a_problem(method, arguments):
+    g = df.Graph()
+    x = g.input("x", (1, 2, 3, 4))
+    assert len(g.validate(method, x, *arguments)) == len(g.validate("call", None, x)) == 1
+    assert g.reshape(x, -1).shape == (24,)

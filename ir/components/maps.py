@@ -8,9 +8,9 @@ import numpy as np
 
 from dynfuse.ir import formulas
 from dynfuse.ir.components.base import Component, Family
-from dynfuse.ir.dry_run import check_formula
 from dynfuse.ir.errors import require
-from dynfuse.ir.maths import Formula, Maths, Operand
+from dynfuse.ir.maths import Maths, Operand
+from dynfuse.ir.recording import Recording
 from dynfuse.ir.types import TensorType, broadcast_shapes, integer_range, is_float, working_dtype
 
 Types = tuple[TensorType, ...]
@@ -142,18 +142,15 @@ class Arithmetic(Map):
 class Custom(Map):
     """A user's formula, `function(m, *operands)`. The result has the first input's dtype."""
 
-    function: Formula
+    function: Recording
     input_counts = (1, math.inf)
 
     @property
     def kind(self) -> str:
-        name = getattr(self.function, "__name__", "")
-        return name if name.isascii() and name.isidentifier() else "map"
+        return self.function.name
 
     def result_type(self, *inputs: TensorType) -> TensorType:
-        require(inputs, "a formula needs at least one tensor")
         _require_plain(*inputs)
-        check_formula(self.function, len(inputs))
         return TensorType(broadcast_shapes(*(x.shape for x in inputs)), inputs[0].dtype)
 
     def formula(self, m: Maths, types: Types, *operands: Operand) -> Operand:
