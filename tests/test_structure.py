@@ -155,3 +155,15 @@ def test_bytes_are_multiplied_by_the_best_instruction(target, instruction):
     g = Example()
     g.output(g.conv2d(g.given(integers(0, (1, 8, 8, 64), "int8")), integers(1, (32, 1, 1, 64), "int8")))
     assert df.generate(g, target).kernels[0].report.micro_kernels == (instruction,)
+
+
+@pytest.mark.parametrize("target", ["cpu", "avx2", "c", "neon"], indirect=True)
+def test_winograd_keeps_an_infinity_and_does_not_overflow(target):
+    g, x = df.Graph(), np.ones((2, 16, 16, 16), np.float32)
+    g.output(g.conv2d(g.input("x", x.shape), np.full((20, 3, 3, 16), 0.001), padding="same"))
+    x[0, 5, 5], x[1] = np.inf, 2e38
+    model = df.compile(g, target=target)
+    y = model(x)
+    assert "Winograd" in model.kernels[0].heading
+    assert np.isposinf(y[0, 4:7, 4:7]).all() and np.isfinite(y).sum() == y.size - 9 * 20
+    np.testing.assert_allclose(y[1, 1:-1, 1:-1], 2.88e37, rtol=1e-5)

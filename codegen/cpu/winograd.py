@@ -3,6 +3,9 @@ a matrix product for each point, and transforms those back.
 """
 
 import functools
+import math
+from collections.abc import Callable
+from itertools import chain
 
 from dynfuse.codegen.bodies import winograd
 from dynfuse.codegen.bodies.contraction import ContractionBody
@@ -15,9 +18,9 @@ from dynfuse.codegen.cpu.rings import PixelRing, Ring
 from dynfuse.codegen.cpu.steps import Band, Chunk
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.steering import Wishes
-from dynfuse.codegen.storage import Encoding
+from dynfuse.codegen.storage import Encoding, element
 from dynfuse.codegen.tile import Cell, lane, pixel_tile
-from dynfuse.codegen.values import Value, convert
+from dynfuse.codegen.values import Value, convert, multiply_add, splat, where
 from dynfuse.ir.components.contractions import Conv2d
 from dynfuse.ir.index import Index, minimum
 from dynfuse.ir.types import TensorType, ceil_div, round_up
@@ -101,6 +104,7 @@ class WinogradStep(ContractionStep):
         first, end = self._patch_rows(band)
         products = winograd.products_of(self.heavy, self.capacity)
         self.body = ContractionBody(band.memory, products, self.atom, self.lanes, self.chunk, self._words)
+        self.direct = ContractionBody(band.memory, self.heavy, self.atom, self.lanes, self.chunk)
 
         def taps(slide: Slide, patch: Index) -> list[Index]:
             return [minimum(slide.source(2 * patch, tap), slide.source(Index(slide.output - 1), 2)) for tap in range(4)]
@@ -130,9 +134,31 @@ class WinogradStep(ContractionStep):
 
             return winograd.output(product, y % 2, sign, column % 2) + bias.first_sum(cell)
 
+        probe = b.variable(splat(b.literal(0, "float32"), self.lanes), "probe")
         for pixels in self._pixels(band):
             tile = pixel_tile(pixels, *chunk, self.lanes)
             results = [[result(cell, column) for cell in cells] for column, cells in enumerate(tile)]
+            b.assign(probe, multiply_add(functools.reduce(Value.__add__, chain(*results)), 0.0, probe))
+            finish_tile(band.memory, self.stage, tile, results, band.sinks)
+        total = functools.reduce(Value.__add__, (element(probe, n) for n in range(self.lanes)))
+        for _ in b.provided(b.index(total != total, 0, 1) - 1):
+            self._directly(band, chunk, result)
+
+    def _directly(self, band: Band, chunk: Chunk, result: Callable[[Cell, int], Value]) -> None:
+        """The transforms turn an infinity into NaN, and can overflow where the plain sum does not. Finite
+        results stay as they are, or else they would depend on how threads share the rows.
+        """
+        band.memory.b.comment("Results that are not finite are made again, by the plain sum")
+        for pixels in self._pixels(band):
+            tile = pixel_tile(pixels, *chunk, self.lanes)
+            self.direct.accumulate(tile, sums := self.direct.start(tile), self.source(band.memory))
+            results = [
+                [
+                    where(abs(x := result(cell, column)) < math.inf, x, plain)
+                    for cell, plain in zip(cells, row, strict=True)
+                ]
+                for column, (cells, row) in enumerate(zip(tile, self.direct.finish(tile, sums), strict=True))
+            ]
             finish_tile(band.memory, self.stage, tile, results, band.sinks)
 
     def _multiply(self, band: Band, chunk: Chunk) -> None:
