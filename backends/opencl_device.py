@@ -39,7 +39,7 @@ class Device:
         self.machine = described(device)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w"]  # compilers print their warnings straight to the user's terminal
-        self._options += ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+        self._options += ["-cl-fp32-correctly-rounded-divide-sqrt", "-DDF_ROUNDS_QUOTIENTS=1"] if exact else []
         if "integer_dot_product" not in device.extensions:  # some compilers announce extensions that their device lacks
             self._options.append("-DDF_NO_DOT")
 

@@ -79,9 +79,10 @@ def test_float32_never_goes_to_tensor_cores():
     assert not any("mma" in kernel.source for kernel in df.generate(block(), NVIDIA).kernels)
 
 
-def test_weights_past_the_range_of_a_half_are_not_rounded_to_one():
+@pytest.mark.parametrize("scale", [1e5, 1e-8])
+def test_weights_past_the_range_of_a_half_are_not_rounded_to_one(scale):
     g = Example("f16")
-    g.output(g.conv2d(g.given(floats(0, (1, 4, 4, 16), scale=1e-3)), floats(1, (16, 1, 1, 16), scale=1e5)))
+    g.output(g.conv2d(g.given(floats(0, (1, 4, 4, 16), scale=1e-3)), floats(1, (16, 1, 1, 16), scale=scale)))
     assert df.generate(g, NVIDIA, precision="f16").kernels[0].report.micro_kernels == ("fma",)
 
 

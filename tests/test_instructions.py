@@ -124,6 +124,9 @@ class Checks:
         program = Program(machine, *ports, (kernel,), np.zeros(64, np.uint8), 0, (), self.isa.flags, self.isa.features)
         results = np.full((len(self.expected), SLOT), FILLER, np.uint8)
         backends.start(program, 1).run([aligned(self.data), results.reshape(-1)])
+        self.compare(results)
+
+    def compare(self, results):
         for (name, expected, tolerance), result in zip(self.expected, results, strict=True):
             actual = result[: expected.nbytes].view(expected.dtype)
             np.testing.assert_allclose(actual, expected, rtol=tolerance, err_msg=name)

@@ -31,7 +31,7 @@ from dynfuse.ir.options import Options
 from dynfuse.ir.types import BYTES, is_float, working_dtype
 from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
 
-LARGEST_HALF = 65504
+HALF_RANGE = 2**-14, 65504  # at full precision
 
 
 class Routine(NamedTuple):
@@ -181,7 +181,8 @@ class Chain:
         storage = self.layout.float_storage
         if storage == "float16" or x.dtype == weights.dtype == "float16":
             assert weights.value is not None
-            return "float16" if weights.value.max() <= LARGEST_HALF and weights.value.min() >= -LARGEST_HALF else None
+            largest = max(float(weights.value.max()), -float(weights.value.min()))
+            return "float16" if weights.dtype == "float16" or HALF_RANGE[0] <= largest <= HALF_RANGE[1] else None
         return "bfloat16" if storage == "bfloat16" or stated.fast_mode else None
 
     def _matrix_atom(self, heavy: Tensor, stated: Wishes, rounded: str | None) -> Atom | None:

@@ -191,7 +191,7 @@ class MatrixPhase(ContractionPhase):
         pairs = np.ceil(self.taps * np.ceil(span / (2 * self.atom.k)) / QUAD) / item.split  # of words, for each pixel
         steps, products = pairs * 2 / self._words, pairs * loaded * blocks
         is_whole = self._is_in_pieces
-        addressing = 1 if self.reads_local else 80 if not is_whole else 1 if self.taps == 1 else 5
+        addressing: float = 1 if self.reads_local else 80 if not is_whole else 1 if self.taps == 1 else 5
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
         operands = len(self.inner.stage.operands) if self.inner else 1
         if self.inner:
@@ -213,7 +213,7 @@ class MatrixPhase(ContractionPhase):
     def _jobs(self, site: Site, chunk: Chunk, number: Index) -> Iterator[Job]:
         b, item, thread = site.team.b, site.item, site.team.in_warp
         down, across = (b.let("item", at) for at in unravel(number, self._counts(site, chunk)))
-        quad, own = b.let("quad", thread // QUAD), b.let("in_quad", thread % QUAD)
+        quad, own = b.let("own_quad", thread // QUAD), b.let("in_quad", thread % QUAD)
         # Which pixel each column of a product is. Those that are stored at once, or else loaded, are best neighbours.
         held = (own, own + QUAD) if site.fills_local else (own * 2, own * 2 + 1)
         loaded = b.let("loaded", quad // 2 + quad % 2 * QUAD) if site.fills_local else quad

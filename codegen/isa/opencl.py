@@ -30,7 +30,10 @@ _TYPES = {
 _PLAIN = ("uint8", "int8", "uint16", "int16", "int32", "int64", "float32", "word")
 
 # A named GPU's kernels run on whichever device is present, so the device's compiler chooses the instruction.
-_DOT_PRODUCT = """
+_PORTABLE_PREAMBLE = """
+#ifndef DF_ROUNDS_QUOTIENTS
+#define DF_ROUNDS_QUOTIENTS 0
+#endif
 #if !defined(DF_NO_DOT) && defined(cl_arm_integer_dot_product_accumulate_int8)
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable
 #define DF_DOT(x, w, sum) arm_dot_acc(x, w, sum)
@@ -49,6 +52,13 @@ def _wrapping(operator: str, unsigned: str) -> str:
     return f"as_{{T}}(as_{unsigned}({{a}}) {operator} as_{unsigned}({{b}}))"
 
 
+# OpenCL lets a quotient be 2.5 ulps off, and many mobile GPUs have no option that forbids it.
+_QUOTIENT = (
+    "const {T} q = {a} / {b}, rest = fma(-q, {b}, {a}), nearer = q + rest / {b}; "
+    "DF_ROUNDS_QUOTIENTS ? q : rest != 0 && isfinite(nearer) ? nearer : q"
+)
+
+
 def _arithmetic(lanes: int) -> dict[str, Row]:
     unsigned = {"int32": "uint{N}", "int64": "ulong{N}"}
     operators = {"add": "+", "sub": "-", "mul": "*", "shift_left": "<<"}
@@ -63,6 +73,7 @@ def _arithmetic(lanes: int) -> dict[str, Row]:
     scalar = rows(
         {
             "lookup": "{a}[{b}]",
+            "floor_divide": "(int)((uint){a} / {b})",
             "quotient": "{b} == 0 ? 0 : {b} == -1 ? ({T})(0 - (ulong){a}) : {a} / {b}",
             "dot_bytes": "const char4 x = as_char4({a}), w = as_char4({b}); DF_DOT(x, w, {c})",
         }
@@ -72,7 +83,6 @@ def _arithmetic(lanes: int) -> dict[str, Row]:
         **{f"{op}imum:{dtype}": f"{op}({{a}}, {{b}})" for op in ("max", "min") for dtype in INTEGER_TYPES},
         **{name: f"{name}({{a}})" for name in ("floor", "sqrt")},
         "not": "!{a}",
-        "floor_divide": "(int)((uint){a} / {b})",
         "splat": "({T})({a})",
         "element": "{a}.s{n:x}",
         "convert": "convert_{T}({a})",
@@ -176,6 +186,7 @@ class OpenCL(InstructionSet):
 @functools.cache
 def _table(lanes: int, capability: frozenset[str], is_approximate: bool) -> dict[str, Row]:
     table = _arithmetic(lanes) | _moves(lanes) | ptx.table(lanes, capability)
+    table |= {} if capability else rows({"divide:float32": _QUOTIENT})
     return table | ptx.approximations(lanes) if is_approximate and capability else table
 
 
@@ -186,7 +197,7 @@ def opencl(gpu: Gpu) -> OpenCL:
         lanes=4,
         registers=64,
         scalar_rows={},
-        preamble="" if capability else _DOT_PRODUCT,
+        preamble="" if capability else _PORTABLE_PREAMBLE,
         byte_atom=Atom("dot_bytes", "dp4a" if capability else "dot product", "int8", "int8", k=4),
         features=capability & {"sm_61", "sm_75", "sm_80"},
         capability=capability,

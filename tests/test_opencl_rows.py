@@ -1,0 +1,111 @@
+"""Every row of the portable OpenCL table, at each kind of width, against its plain meaning in NumPy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import test_instructions as cpu
+from test_instructions import FILLER, SLOT, f32, i32, i64
+
+import dynfuse as df
+from dynfuse import backends
+from dynfuse.codegen.drafts import outline
+from dynfuse.codegen.isa import instruction_set
+from dynfuse.codegen.isa.opencl import _table
+from dynfuse.codegen.printer import Printer
+from dynfuse.codegen.storage import Encoding
+from dynfuse.codegen.targets import named
+from dynfuse.ir.kernel import Kind
+from dynfuse.ir.program import Port
+
+MACHINE = named("opencl:generic")
+ELSEWHERE = {"barrier", "read_image:float32", "write_image", *cpu.UNSEEN}  # which only whole kernels can show
+
+
+class Checks(cpu.Checks):
+    def __init__(self, lanes):
+        super().__init__(instruction_set(MACHINE))
+        self.lanes, self.table = lanes, _table(lanes, frozenset(), False)
+
+    def has(self, op, variant=""):
+        key = next((key for key in (f"{op}:{variant}", op) if key in self.table), None)
+        self.seen.add(key)
+        return key is not None and (self.lanes == 1 or variant != "int64")
+
+    def pointer(self, dtype, offset, written=False):
+        kind = Kind(dtype, 1, "global", written)
+        return self.b.declare("pointer", self.b.name("y" if written else "x", kind), kind=kind, n=offset, label="at")
+
+    def results(self, changed=lambda text: text):
+        g, size = df.Graph(), len(self.expected) * SLOT
+        g.output(g.activation(g.input("x", (4,)), "relu"))
+        program, printer = df.generate(g, "opencl:generic"), Printer(self.isa, [*self.b.declarations, *self.b.body])
+        head = "kernel void rows(global const uchar *x, global uchar *y, global const uchar *weights) {"
+        fill = f"for (int n = 0; n < {size}; n++) y[n] = {FILLER};"
+        kernel = replace(
+            program.kernels[0],
+            symbol="rows",
+            prelude=(outline("prelude.cl.j2").render(isa=self.isa), *map(changed, printer.helpers.values())),
+            function="\n".join((head, fill, *printer.lines, "}")),
+            global_size=1,
+            local_size=1,
+        )
+        ports = {"inputs": (Port("x", (len(self.data),), "uint8"),), "outputs": (Port("y", (size,), "uint8"),)}
+        results = np.zeros((len(self.expected), SLOT), np.uint8)
+        executable = backends.start(replace(program, kernels=(kernel,), **ports), 1)
+        executable.run([np.frombuffer(self.data, np.uint8), results.reshape(-1)])
+        return results
+
+
+def own_rows(c):
+    for dtype in ("uint8", "int8", "uint16", "int16", "int32", "word", "float32", "float16"):
+        stored = c.floats().astype(dtype) if "float" in dtype else c.integers(i32 if dtype == "word" else dtype)
+        held = stored.astype(f32 if "float" in dtype else i32)
+        c.gives("load_aligned", (c.placed(stored),), held, dtype)
+        c.stores("store_aligned", dtype, c.value(held), stored)
+        for is_inside in (0, 1):
+            fill = c.b.literal(Encoding(stored.dtype.name).word(5), "int32")
+            operands = c.placed(stored), c.b.literal(is_inside, "int32") != 0, fill
+            c.gives("load_where", operands, held if is_inside else held * 0 + 5, dtype)
+    a, b, high = c.integers(), c.integers(), c.integers(low=0, high=2**29)
+    c.gives(
+        "high_word", (a, b, high), (a.astype(i64) * b + (high.astype(i64) << 32) + 2**30 >> 32).astype(i32), n=2**30
+    )
+    c.gives("divide", (a, high + 1), np.trunc(a / (high + 1)).astype(i32))
+    x, w = c.words(np.int8), c.words(np.int8)
+    c.gives("dot_bytes", (x, w, a), (a + (x.astype(i64) * w).reshape(-1, 4).sum(1)).astype(i32))
+    if c.lanes == 1:
+        long = c.integers(i64), c.integers(i64)
+        for op in ("add", "sub", "mul"):
+            c.gives(op, long, cpu.PLAIN[op](*long), "int64")
+        c.gives("load_aligned", (c.placed(long[0]),), long[0], "int64")
+        c.stores("store_aligned", "int64", c.value(long[0]), long[0])
+    elif c.has("element"):
+        c.gives("splat", (c.b.op("element", c.value(a), kind=Kind("int32"), n=1),), a * 0 + a[1])
+
+
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize("lanes", [1, 2, 16])
+def test_every_row_does_what_it_means(lanes):
+    c = Checks(lanes)
+    with np.errstate(all="ignore"):
+        for group in (cpu.arithmetic, cpu.choices, cpu.conversions, cpu.loads_and_stores, own_rows):
+            group(c)
+    typed = {key.partition(":")[0] for key in c.table if key.endswith(":int32")}
+    scalar_only = {key for key in c.table if lanes > 1 and key.endswith(("int64", "index"))}
+    assert c.table.keys() - c.seen <= ELSEWHERE | typed | scalar_only | {"element"}
+    c.compare(c.results())
+
+
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize("ulps", [-2, 2])
+def test_a_quotient_that_the_device_gets_slightly_wrong_is_corrected(ulps):
+    def sloppy(helper):
+        helper = helper.replace("q = a / b", f"q = as_float16(as_int16(a / b) + {ulps})")
+        return helper.replace("DF_ROUNDS_QUOTIENTS", "0")
+
+    c = Checks(16)
+    for _ in range(20):
+        a, b = (c.random.normal(0, 50, 16).astype(f32) for _ in "ab")
+        c.gives("divide", (a, b), a / b)
+    c.compare(c.results(sloppy))
