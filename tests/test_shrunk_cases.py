@@ -58,6 +58,12 @@ def views_may_be_stacked_to_any_depth(g):
 
 
 @case
+def int64_products_have_no_vectors(g):
+    x = g.given(integers(0, (4, 9, 32), "int64"))
+    g.output(g.arithmetic("floor_div", g.gemm(x, g.transpose(x, (0, 2, 1))), g.constant(integers(1, 9, "int64"))))
+
+
+@case
 def wide_halves_at_any_alignment_on_pocl(g):
     x = g.given(floats(0, (1, 28, 19, 65), "float16"))
     g.output(g.conv2d(x, floats(1, (65, 1, 1, 65), scale=0.1), settings=df.DirectConv2dSettings(n0=8)) + x)

@@ -11,7 +11,6 @@ from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_word
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Vector, Work, divides, up
-from dynfuse.codegen.gpu.stencils import lanes_of
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Tile, Values, lane
@@ -52,7 +51,7 @@ class ContractionPhase(Phase):
 
     @property
     def _words(self) -> int:
-        return ceil_div(self.wishes.depth or 1, self.atom.k)
+        return self._lanes_of(ceil_div(self.wishes.depth or 1, self.atom.k))
 
     def grain(self, item: Item, span: int) -> int:
         return self._words * self.atom.k
@@ -72,7 +71,7 @@ class ContractionPhase(Phase):
         widths = [wished.channels] if wished.channels else self._lane_options(self.channels // self.groups)
         pixels = [wished.pixels] if wished.pixels else [m for m in (1, 2, 4, 8) if m <= math.prod(self.extent)]
         splits = self._splits(self.depth / (self._words * self.atom.k), 32)
-        items = [Item(1, m, n, lanes_of(n), split) for m in pixels for n in widths for split in splits]
+        items = [Item(1, m, n, self._lanes_of(n), split) for m in pixels for n in widths for split in splits]
         return [item for item in items if item.split == 1 or item.columns * item.channels <= 16]
 
     def _unroll(self, item: Item) -> Numbers:

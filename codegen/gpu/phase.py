@@ -24,8 +24,9 @@ from dynfuse.codegen.tile import Cell, Sink, Source, Tile, Values, vectors
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, clamp, minimum, unravel
 from dynfuse.ir.kernel import Kind, Node
+from dynfuse.ir.settings import VECTOR_SIZES
 from dynfuse.ir.types import Shape, ceil_div, is_float, working_dtype
-from dynfuse.ir.units import Stage
+from dynfuse.ir.units import Stage, needs_scalars
 from dynfuse.ir.window import Slide
 
 Numbers = Any  # a number, or an array with one for each plan that is being weighed
@@ -347,9 +348,13 @@ class Phase(ABC):
         sinks: Sinks = [(tensor, Guarded(site.team, sink, job)) for tensor, sink in site.sinks]
         finish_tile(site.memory, self.stage, job.tile(near=True), self.results(site, job, sums), sinks)
 
+    def _lanes_of(self, count: int) -> int:
+        """Of the vectors that hold this many elements."""
+        return 1 if needs_scalars(self.stage.tensors) else count if count in VECTOR_SIZES else math.gcd(count, 4)
+
     def _lane_options(self, channels: int) -> list[int]:
         """Widths of at most 16 bytes, that leave no partial vector unless there is only one."""
-        if any(x.dtype == "int64" for tensor in self.stage.tensors for x in (tensor, *tensor.inputs)):
+        if needs_scalars(self.stage.tensors):
             return [1]
         widest = 8 if is_float(self.stage.tensors[0].dtype) or self.atom else 16
         even = [lanes for lanes in (1, 2, 4, 8, 16) if channels % lanes == 0 and lanes <= widest]

@@ -1,6 +1,5 @@
 """Phases that keep channels apart: maps, depthwise convolutions, pools and resizing."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,16 +19,11 @@ from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.components.stencils import Pool
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum, unravel
-from dynfuse.ir.settings import VECTOR_SIZES
 from dynfuse.ir.types import ceil_div, working_dtype
 from dynfuse.ir.window import Slide
 
 MOST_UNROLLED = 49  # taps
 MOST_SUMS = 64  # of a thread
-
-
-def lanes_of(channels: int) -> int:
-    return channels if channels in VECTOR_SIZES else math.gcd(channels, 4)
 
 
 class MapPhase(Phase):
@@ -135,10 +129,10 @@ class DepthwisePhase(StencilPhase):
         (rows, columns), wished = self._slides, self.wishes
         widths = [wished.channels] if wished.channels else [4] if self.atom.k > 1 else self._lane_options(self.channels)
         if wished.pixels:
-            return [Item(1, wished.pixels, n, lanes_of(n)) for n in widths]
+            return [Item(1, wished.pixels, n, self._lanes_of(n)) for n in widths]
         most = min(MOST_SUMS, 2000 // (rows.size * columns.size))
         shapes = [(y, x) for y in (1, 2, 4) for x in (1, 2, 3, 4, 5, 7, 8) if y <= rows.output and x <= columns.output]
-        return [Item(y, x, n, lanes_of(n)) for y, x in shapes for n in widths if y * x * n <= most or y * x == 1]
+        return [Item(y, x, n, self._lanes_of(n)) for y, x in shapes for n in widths if y * x * n <= most or y * x == 1]
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
         (rows, columns), n = self._slides, item.channels
