@@ -114,6 +114,13 @@ def test_nvidias_kernels_with_their_instructions_emulated(name):
 
 
 @pytest.mark.needs("opencl")
+def test_a_split_sum_counts_the_steps_of_pixels_that_do_not_fill_a_piece():
+    g = Example("f16")
+    g.output(g.conv2d(g.given(floats(0, (1, 7, 7, 3))), floats(1, (16, 7, 7, 3))))
+    assert not differences(g, run(emulated(g, **g.options), g))
+
+
+@pytest.mark.needs("opencl")
 def test_maps_may_be_computed_in_the_loads_of_tensor_cores():
     def inside_loads(routines, *arguments):
         return [

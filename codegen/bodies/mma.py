@@ -37,6 +37,11 @@ def piece_words(depth: int, span: int, taps: int, atom: Atom) -> int:
     return min(fitting, key=lambda words: words * ceil_div(taps * span, QUAD * words * atom.k), default=0)
 
 
+def steps_of(taps: int, channels: int, piece: int) -> int:
+    """A step takes a piece for each thread of a quad, and no piece runs on into the next pixel."""
+    return ceil_div(taps * ceil_div(channels, piece), QUAD)
+
+
 class MatrixBody(ContractionBody):
     """Cells have 2, 4 or 8 lanes, and the quads' lie side by side. The reduction comes in parts of `span` channels."""
 
@@ -48,7 +53,7 @@ class MatrixBody(ContractionBody):
         self.products = lanes // 2  # for each vector
 
     def steps(self, channels: int) -> int:
-        return ceil_div(self.taps * ceil_div(channels, self.piece), QUAD)
+        return steps_of(self.taps, channels, self.piece)
 
     def _in_steps(self, filters: Array) -> Array:
         """(channel, tap, element) as (channel, step, thread of the quad, element of the piece)."""

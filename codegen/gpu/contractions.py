@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from dynfuse.codegen.bodies.contraction import ContractionBody
-from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words
+from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words, steps_of
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Vector, Work, divides, up
@@ -160,7 +160,7 @@ class MatrixPhase(ContractionPhase):
         heights = [
             m for m in (2, 4, 6, 8, 14, 16) if wished.pixels == m or (not wished.pixels and QUAD * (m - 2) < pixels)
         ]
-        splits = self._splits(ceil_div(self.taps * self.depth, QUAD * self._words * self.atom.k), 16)
+        splits = self._splits(steps_of(self.taps, self.depth, self._words * self.atom.k), 16)
         items = [Item(1, m, n, lanes, split) for m in heights for n, lanes in shapes for split in splits]
         if self.frame.has_windows and not wished.pixels and self.extent[2] > QUADS:
             items += [Item(rows, 2, n, lanes) for rows in (2, 3, 4, 5, 8) for n, lanes in shapes]
@@ -248,7 +248,8 @@ class MatrixPhase(ContractionPhase):
     def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
         body, part = self._body(site), part or (Index(), self.depth)
         assert isinstance(body, MatrixBody)
-        steps = body.steps(part[1]) // site.item.split
+        steps, rest = divmod(body.steps(part[1]), site.item.split)
+        assert not rest
         body.multiply(
             self._tile(job), sums, site.source, part, (job.share * steps, steps), int(self._unroll(site.item))
         )
