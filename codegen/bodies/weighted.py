@@ -19,11 +19,14 @@ from dynfuse.ir.types import BYTES, Array, integer_range, is_float
 Sums = list[list[Value]]
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is a GEMM with more than one matrix of weights."""
+    return isinstance(tensor.component, Gemm) and max(tensor.inputs[1].type.shape[:-2], default=1) > 1
+
+
 def has_packed_weights(tensor: Tensor) -> bool:
     """Whether its weights are known now and shared by the whole batch. Others are read where they lie."""
-    weights = tensor.inputs[1]
-    batched = isinstance(tensor.component, Gemm) and max(weights.type.shape[:-2], default=1) > 1
-    return weights.value is not None and not batched
+    return tensor.inputs[1].value is not None and not is_batched(tensor)
 
 
 def weight_zero_points(tensor: Tensor) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
 from dynfuse.codegen.bodies.mma import piece_words
-from dynfuse.codegen.bodies.weighted import has_packed_weights
+from dynfuse.codegen.bodies.weighted import has_packed_weights, is_batched
 from dynfuse.codegen.copies import copy_stage, is_spread, spread_input
 from dynfuse.codegen.gpu import configuration
 from dynfuse.codegen.gpu.configuration import TEXEL
@@ -64,7 +64,7 @@ class Chain:
         stages = self.unit.stages
         if refusal := next(filter(None, (self._obstacle(*pair) for pair in pairwise(stages))), None):
             return Declined(refusal)
-        batched = [stage.shape for stage in stages if _is_batched(stage)]
+        batched = [stage.shape for stage in stages if stage.heavy and is_batched(stage.heavy)]
         frame = Frame(_has_windows(stages), int(np.prod(batched[0][:-2])) if batched else 1)
         if frame.has_windows and batched:
             return Declined("a GEMM with a matrix for each row has no window")
@@ -93,7 +93,7 @@ class Chain:
             return "a depth multiplier reads each channel into several lanes"
         if _repeats_feed(reader):
             return "the next stage reads each of its rows again for each matrix of a batch"
-        if any(max(slide.before, slide.overhang) >= slide.span() for slide in reader.slides):
+        if _reads_only_padding(reader):
             return "some of the next stage's windows hold only padding"
         before, after = (wishes(stage.tensors[0], self.options, TEXEL) for stage in (producer, reader))
         if dict(before.images).get("output") or dict(after.images).get("input"):
@@ -107,11 +107,10 @@ class Chain:
 
     def _can_stage(self, head: Phase) -> bool:
         """Whether a copy into local memory is worth weighing."""
-        slides = head.stage.slides
-        if not (hardware(self.gpu).searches_tiles and head.atom and slides) or needs_scalars(head.stage.tensors):
+        if not (hardware(self.gpu).searches_tiles and head.atom and head.slides) or needs_scalars(head.stage.tensors):
             return False
         is_plain = not (dict(head.wishes.images).get("input") or _repeats_feed(head.stage))
-        return is_plain and all(max(slide.before, slide.overhang) < slide.span() for slide in slides)
+        return is_plain and not _reads_only_padding(head.stage)
 
     def _phase(self, stage: Stage, frame: Frame, reads_local: bool) -> Phase:
         heavy, written = stage.heavy, sum(self.layout.encoding(x).size for x in stage.tensors if x in self.unit.stored)
@@ -203,9 +202,9 @@ def _depth(heavy: Tensor) -> int:
     return heavy.inputs[0].type.shape[-1] // getattr(heavy.component, "groups", 1)
 
 
-def _is_batched(stage: Stage) -> bool:
-    heavy = stage.heavy
-    return bool(heavy and isinstance(heavy.component, Gemm) and max(heavy.inputs[1].type.shape[:-2], default=1) > 1)
+def _reads_only_padding(stage: Stage) -> bool:
+    """In some of its windows."""
+    return any(max(slide.before, slide.overhang) >= slide.span() for slide in stage.slides or ())
 
 
 def _repeats_feed(stage: Stage) -> bool:
