@@ -5,15 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from dynfuse.ir import reference
-from dynfuse.ir.components.contractions import Gemm
-from dynfuse.ir.components.stencils import DepthwiseConv2d
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.machine import Gpu, Machine
 from dynfuse.ir.options import Options
 from dynfuse.ir.settings import DepthwiseConv2dSettings, DirectConv2dSettings, Settings
-from dynfuse.ir.types import BYTES, FLOATS, UNKNOWN, TensorType
+from dynfuse.ir.types import BYTES, FLOATS, UNKNOWN
 from dynfuse.load import LoadedGraph
 from dynfuse.recipe import Recipe
 
@@ -45,14 +43,10 @@ def default_settings(result: Tensor, target: str) -> DepthwiseConv2dSettings | D
 
     require(isinstance(result, Tensor), f"expected a convolution's result, not {type(result).__name__}")
     gpu, tensor = _gpu(target), steered_by(result.graph, result.name)[0]
-    component, (x, weights, *_) = tensor.component, tensor.input_types
+    x, weights, *_ = tensor.input_types
     require(x.dtype in (*FLOATS, *BYTES), f"the table has floats and 8-bit types, not {x.dtype}")
     require(x.is_static and weights.is_static, f"the table needs known sizes, not {x}")
-    if isinstance(component, DepthwiseConv2d):
-        return configuration.depthwise(gpu, x, weights, tensor.type, component.slides(x, weights)[1])
-    if isinstance(component, Gemm):
-        weights = TensorType((weights.shape[-1], 1, 1, weights.shape[-2]), weights.dtype)
-    return configuration.direct_conv(gpu, x, weights, tensor.type)
+    return configuration.defaults(gpu, tensor)
 
 
 def weight_format(target: str = "cpu") -> str:
