@@ -3,8 +3,9 @@
     pip install torch==2.14.1 torchvision==0.29.1 timm onnxscript onnxruntime
     python benchmarks/export_models.py FOLDER [NAME ...] [--photos FOLDER]
 
-A name that ends in `_qdq` is that network through ONNX Runtime's `quantize_static`. Networks without a pretrained
-tag get seeded random weights, and batch-norm statistics measured on the calibration images.
+A NAME is any network of timm or torchvision, with `@SIZE` for pictures of other than 224 pixels. One that ends in
+`_qdq` is that network through ONNX Runtime's `quantize_static`. Networks without a pretrained tag get seeded random
+weights, and batch-norm statistics measured on the calibration images.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import timm
+import timm.utils
 import torch
 import torchvision
 from onnxruntime import quantization
@@ -29,10 +31,10 @@ TORCHVISION = ["shufflenet_v2_x1_0", "squeezenet1_1", "densenet121", "lraspp_mob
 QUANTISED = ["resnet18", "mobilenetv3_large_100", "efficientnet_b0", "shufflenet_v2_x1_0", "squeezenet1_1"]
 
 
-def calibration_images(photos):
+def calibration_images(photos, size):
     if photos is None:
-        return np.random.default_rng(0).standard_normal((8, 3, SIZE, SIZE), np.float32)
-    pictures = [Image.open(path).convert("RGB").resize((SIZE, SIZE)) for path in sorted(photos.glob("*.jpg"))]
+        return np.random.default_rng(0).standard_normal((8, 3, size, size), np.float32)
+    pictures = [Image.open(path).convert("RGB").resize((size, size)) for path in sorted(photos.glob("*.jpg"))]
     pixels = (np.stack(pictures) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     return np.concatenate([pixels, pixels[:, :, ::-1]]).transpose(0, 3, 1, 2).astype(np.float32, order="C")
 
@@ -40,8 +42,9 @@ def calibration_images(photos):
 def network(name, images):
     if name in PRETRAINED:
         return timm.create_model(f"{name}.{PRETRAINED[name]}", pretrained=True).eval()
-    create = timm.create_model if name in TIMM else torchvision.models.get_model
-    return with_random_weights(create, name, images, **({"weights_backbone": None} if "lraspp" in name else {}))
+    create = torchvision.models.get_model if name in TORCHVISION or not timm.is_model(name) else timm.create_model
+    model = with_random_weights(create, name, images, **({"weights_backbone": None} if "lraspp" in name else {}))
+    return timm.utils.reparameterize_model(model) if "mobileone" in name else model
 
 
 def with_random_weights(create, name, images, **options):
@@ -69,19 +72,21 @@ class Feed(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-def export(name, folder, images):
+def export(name, folder, photos):
     path = folder / f"{name}.onnx"
     if path.exists():
         return path
+    architecture, _, size = name.removesuffix("_qdq").partition("@")
+    images = calibration_images(photos, int(size or SIZE))
     if name.endswith("_qdq"):
-        source = export(name.removesuffix("_qdq"), folder, images)
+        source = export(name.removesuffix("_qdq"), folder, photos)
         quantization.quantize_static(
             source, path, Feed(images), per_channel=True, activation_type=quantization.QuantType.QUInt8
         )
     else:
         example = (torch.from_numpy(images[:1]),)
         names = {"input_names": ["input"], "output_names": ["output"]}
-        torch.onnx.export(network(name, images), example, path, external_data=False, verbose=False, **names)
+        torch.onnx.export(network(architecture, images), example, path, external_data=False, verbose=False, **names)
     print(path, flush=True)
     return path
 
@@ -95,9 +100,8 @@ def main():
     parser.add_argument("--photos", type=Path, help="a folder of .jpg files to calibrate on, instead of noise")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    images = calibration_images(arguments.photos)
     for name in arguments.names:
-        export(name, arguments.folder, images)
+        export(name, arguments.folder, arguments.photos)
 
 
 if __name__ == "__main__":
