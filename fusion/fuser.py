@@ -59,9 +59,10 @@ class _Groups:
 
     def reaches(self, source: Tensor, target: Tensor) -> bool:
         """No path comes back over a rank that no group straddles, so the search ends at the first past the target."""
+        source, target = self.leader[source], self.leader[target]
         last = self.straddled.index(0, self.order[target])
         before = nx.subgraph_view(self.flow, filter_node=lambda x: self.order[x] <= last)
-        return self.order[source] <= last and nx.has_path(before, self.leader[source], self.leader[target])
+        return self.order[source] <= last and nx.has_path(before, source, target)
 
     def has_detour(self, source: Tensor, target: Tensor) -> bool:
         """Whether a path leads from one group to the other through a third, so that merging makes a cycle."""
