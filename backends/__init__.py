@@ -17,8 +17,10 @@ def start(program: Program, threads: int) -> Executable:
     if machine.architecture in ("any", here.architecture):
         from dynfuse.backends.native import NativeExecutable
 
-        missing = ", ".join(sorted(program.required_features - here.features))
+        missing = ", ".join(sorted(program.required_features - host.features()))
         require(not missing, f"target {machine.name!r} needs {missing}, which this processor lacks; use target='cpu'")
+        refused = host.is_refused(program.required_features)
+        require(not refused, "Linux does not let this process use AMX; use target='avx512:sapphirerapids'")
         return NativeExecutable(program, threads)
     if machine.architecture == "aarch64":
         from dynfuse.backends.emulated import EmulatedExecutable

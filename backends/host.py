@@ -1,6 +1,7 @@
 """What this computer offers: its processor's features and caches, and how many cores this process may use."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -9,14 +10,35 @@ from pathlib import Path
 from dynfuse.ir.machine import Cpu
 
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
+
+UNTESTED = frozenset({"amx_tile"})  # never run on hardware, so only a named target uses it
 
 
 @functools.cache
 def cpu() -> Cpu:
-    architecture = _ARCHITECTURES.get(platform.machine().lower(), "any")
-    features = _listed_features() | ({"asimd"} if architecture == "aarch64" else set())
+    """As the target "cpu" uses it."""
     sizes = _cache_sizes()
-    return Cpu("cpu", architecture, features, sizes.get(1, Cpu.l1_bytes), sizes.get(2, Cpu.l2_bytes))
+    return Cpu("cpu", _architecture(), features() - UNTESTED, sizes.get(1, Cpu.l1_bytes), sizes.get(2, Cpu.l2_bytes))
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    return _listed_features() | ({"asimd"} if _architecture() == "aarch64" else set())
+
+
+def tiles_are_granted() -> bool:
+    """Asks Linux to let every thread of this process use AMX. It refuses if a signal stack is too small for them."""
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA)))
+
+
+def is_refused(wanted: frozenset[str]) -> bool:
+    """Whether these features include tiles that the processor has, and that this process may not use."""
+    return "amx_tile" in wanted & features() and not tiles_are_granted()
+
+
+def _architecture() -> str:
+    return _ARCHITECTURES.get(platform.machine().lower(), "any")
 
 
 def _listed_features() -> frozenset[str]:

@@ -8,6 +8,7 @@ from dynfuse.ir.machine import Cpu, Gpu, Machine
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
 _ICELAKE = _AVX512 | {"avx512_vnni", "avx512vbmi", "avx512_vbmi2"}
+_AMX = _ICELAKE | {"avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"}
 _ARMV8 = frozenset({"asimd"})
 _ARMV82 = _ARMV8 | {"asimddp", "asimdhp"}
 _ARMV9 = _ARMV82 | {"i8mm"}
@@ -25,6 +26,7 @@ _CPUS = {
     "avx512:sapphirerapids": (_ICELAKE | {"avx512_bf16", "amx_bf16"}, 48, 2048),
     "avx512:zen4": (_ICELAKE | {"avx512_bf16"}, 32, 1024),
     "avx512:zen5": (_ICELAKE | {"avx512_bf16"}, 48, 1024),
+    "amx": (_AMX, 48, 2048),
     "neon": (_ARMV8, 32, 512),
     **{f"neon:cortex-{core}": (_ARMV8, 32, 512) for core in ("a35", "a53", "a57", "a72", "a73")},
     "neon:cortex-a55": (_ARMV82, 32, 128),
@@ -46,6 +48,11 @@ _NVIDIA = {
     "h100": (90, 132),
     "h200": (90, 132),
 }
+
+
+def fallback(machine: Machine) -> Machine | None:
+    """What takes the place of a machine with AMX, in a process that may not use it."""
+    return named("avx512:sapphirerapids") if "amx_tile" in machine.features else None
 
 
 def named(target: str) -> Machine:

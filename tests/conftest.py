@@ -26,7 +26,7 @@ TARGETS = ("cpu", "avx2", "c", "neon", "neon:cortex-a76", "opencl")
 
 
 def needs_of(target):
-    if target.startswith("avx"):
+    if target.startswith(("avx", "amx")):
         return [f"cpu:{feature}" for feature in named(target).features]
     return {"neon": ["qemu"], "opencl": ["opencl"]}.get(target.partition(":")[0], [])
 
@@ -38,7 +38,7 @@ def lacking(need):
     if kind == "shared":
         return None if (SHARED / "models").is_dir() else "there is no ../shared folder of models and photos"
     if kind == "cpu":
-        return None if name in host.cpu().features else f"this processor lacks {name}"
+        return None if name in host.features() else f"this processor lacks {name}"
     if kind == "module":
         return None if importlib.util.find_spec(name) else f"the Python package {name} is not installed"
     try:

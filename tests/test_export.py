@@ -134,7 +134,7 @@ def test_an_older_processor_is_told_what_it_lacks(tmp_path):
 def test_feature_probes_agree_with_the_system(tmp_path):
     spelling = "has(" if host.cpu().architecture == "x86_64" else "HAS("
     known = frozenset(name for name, probe in features.PROBES.items() if probe.startswith(spelling))
-    lacking = sorted(known - host.cpu().features)
+    lacking = sorted(known - host.features())
     built(replace(chain(), required_features=known), tmp_path)
     sample().tofile(tmp_path / "in.bin")
     assert shell(tmp_path, "./run", "in.bin", "out.bin", fails=bool(lacking)).split()[4:] == lacking

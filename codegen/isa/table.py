@@ -81,6 +81,7 @@ class InstructionSet:
     preamble: str = ""
     byte_atom: Atom | None = None
     bfloat16_atom: Atom | None = None
+    tile_atoms: tuple[Atom, ...] = ()  # whose operands are whole tile registers
     words_per_load: int = 1  # of x, where the multiply takes a lane of it
     multiplies_per_cycle: int = 2
     operations_per_cycle: float = 2.5

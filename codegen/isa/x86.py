@@ -1,5 +1,6 @@
 """AVX2 and AVX-512, with the rows that each further feature adds."""
 
+from dynfuse.codegen.isa import amx
 from dynfuse.codegen.isa.c import FUSED_SCALARS, VECTOR_OPERATORS
 from dynfuse.codegen.isa.table import Atom, InstructionSet, rows
 
@@ -211,18 +212,20 @@ def x86(present: frozenset[str]) -> InstructionSet:
     for mark, spelling in spellings.items():
         texts = {key: text.replace(mark, spelling) for key, text in texts.items()}
     options = sorted(feature.replace("_", "") for feature in features)
+    has_tiles = wide and present >= amx.FEATURES  # its rows are assembly, which needs no option
     return InstructionSet(
         name="AVX-512" if wide else "AVX2",
         lanes=lanes,
         registers=32 if wide else 16,
-        scalar_rows=FUSED_SCALARS,
+        scalar_rows=FUSED_SCALARS | amx.ROWS if has_tiles else FUSED_SCALARS,
         vector_rows=VECTOR_OPERATORS | rows(texts, functions=True),
         preamble=_PREAMBLE.format(
             target=",".join(options), bits=bits, lanes=lanes, size=bits // 8, mask="__mmask16" if wide else "i32x8"
         ),
         byte_atom=VNNI if "dot_bytes" in texts else PAIRS,
         bfloat16_atom=BFLOAT16 if "dot_bfloat16" in texts and "amx_bf16" not in present else None,
+        tile_atoms=amx.ATOMS if has_tiles else (),
         integer_vector=f"__m{bits}i",
         flags=tuple(f"-m{option}" for option in options),
-        features=features,
+        features=features | amx.FEATURES if has_tiles else features,
     )

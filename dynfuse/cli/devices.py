@@ -24,7 +24,7 @@ def _this_cpu() -> str:
 def _lacking(target: str) -> list[str]:
     machine = named(target)
     assert isinstance(machine, Cpu)
-    return sorted(machine.features - host.cpu().features)
+    return sorted(machine.features - host.features())
 
 
 def _named_cpu(target: str) -> str:
@@ -33,6 +33,12 @@ def _named_cpu(target: str) -> str:
     require(target.startswith("neon") and host.cpu().architecture != "aarch64", f"the CPU lacks {', '.join(lacking)}")
     require(emulated.emulator(), "it runs under qemu-aarch64 here; install qemu-user")
     return f"emulated by {emulated.emulator()}, {compiler.for_aarch64().command[0]}"
+
+
+def _amx() -> str:
+    found = _named_cpu("amx")
+    require(host.tiles_are_granted(), "Linux does not let this process use AMX")
+    return f"{found}; untested, so cpu does not use it"
 
 
 def _opencl() -> str:
@@ -54,7 +60,7 @@ def _probed(target: str, describe: Callable[[], str]) -> dict[str, object]:
 def devices(as_json: bool) -> None:
     """List the targets that this machine can run, and what the others lack."""
     named_cpus = [_probed(name, partial(_named_cpu, name)) for name in CPU_TARGETS]
-    rows = [_probed("cpu", _this_cpu), *named_cpus, _probed("opencl", _opencl)]
+    rows = [_probed("cpu", _this_cpu), *named_cpus, _probed("amx", _amx), _probed("opencl", _opencl)]
     if as_json:
         print_json(rows)
         return

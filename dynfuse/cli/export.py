@@ -9,6 +9,7 @@ from dynfuse import export as exporting
 from dynfuse.api import generate
 from dynfuse.cli import options
 from dynfuse.cli.display import print_json, progress
+from dynfuse.codegen.targets import fallback
 from dynfuse.text import printable
 
 
@@ -40,13 +41,14 @@ def export(
     """Write MODEL as a C project that needs no Python."""
     exporting.require_prefix(prefix)
     with progress(f"Generating kernels for {model.name}"):
-        program = generate(
-            options.loaded_static(model, shapes, tensors), target, fuse=fuse, precision=precision, tuning=tuning
-        )
-    exporting.export(program, folder, prefix=prefix, embed_weights=embed_weights)
-    header, kernels, weights = folder / f"{prefix}.h", len(program.kernels), program.weights.nbytes
+        graph = options.loaded_static(model, shapes, tensors)
+        program, plainer = generate(graph, target, fuse=fuse, precision=precision, tuning=tuning), None
+        if machine := fallback(program.machine):
+            plainer = generate(graph, machine.name, fuse=fuse, precision=precision, tuning=False)
+    exporting.export(program, folder, prefix=prefix, embed_weights=embed_weights, fallback=plainer)
+    header, kernels, weights = folder / f"{prefix}.h", len(program.kernels), (folder / "weights.bin").stat().st_size
     if as_json:
-        needs = sorted(program.required_features)
+        needs = sorted((plainer or program).required_features)
         print_json({"header": header, "target": target, "needs": needs, "kernels": kernels, "weights_bytes": weights})
     else:
         click.echo(f"wrote {kernels} kernels and {weights:,} bytes of weights to {printable(folder)}")

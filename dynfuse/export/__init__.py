@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from dynfuse.backends import compiler, sources
 from dynfuse.export import features
 from dynfuse.ir.errors import require
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.program import ALIGNMENT, C_FLAGS, Kernel, Port, Program, write_files
+from dynfuse.ir.types import round_up
 
 MARK = "Written by dynfuse."  # opens each text file, so that a later export knows what it may replace
 
@@ -21,12 +23,22 @@ _C_TYPES = {"float32": "float", "float16": "uint16_t"}
 
 
 def export(
-    program: Program, folder: str | os.PathLike[str], *, prefix: str = "model", embed_weights: bool = True
+    program: Program,
+    folder: str | os.PathLike[str],
+    *,
+    prefix: str = "model",
+    embed_weights: bool = True,
+    fallback: Program | None = None,
 ) -> None:
-    """Every symbol starts with `prefix`. `embed_weights` is the build's default; weights.bin is written either way."""
+    """Every symbol starts with `prefix`. `embed_weights` is the build's default; weights.bin is written either way.
+
+    A `fallback` is the same graph without AMX, for where the processor lacks it or the system refuses it.
+    """
     require_prefix(prefix)
+    own_kernels = len(program.kernels) if fallback else None
+    program = _with_fallback(program, fallback) if fallback else program
     program = replace(program, kernels=tuple(_prefixed(kernel, prefix) for kernel in program.kernels))
-    texts = _project(program, prefix, embed_weights)
+    texts = _project(program, prefix, embed_weights, own_kernels)
     files = {name: f"{_comment(name)}\n{text}".encode() for name, text in texts.items()}
     _replace_project(Path(folder), files | {"weights.bin": program.weights.tobytes()})
 
@@ -43,7 +55,38 @@ def _prefixed(kernel: Kernel, prefix: str) -> Kernel:
     return replace(kernel, symbol=symbol, function=re.sub(rf"\b{kernel.symbol}(?=\s*\()", symbol, kernel.function))
 
 
-def _project(program: Program, prefix: str, embed_weights: bool) -> dict[str, str]:
+def _with_fallback(program: Program, fallback: Program) -> Program:
+    """Both sets of kernels in turn, with what the second needs of the processor. Equal weights are kept once."""
+
+    def weights_of(owner: Program, kernel: Kernel) -> bytes:
+        return owner.weights[kernel.weights_offset :][: kernel.weights_bytes].tobytes()
+
+    weights, kernels = bytearray(program.weights.tobytes()), list(program.kernels)
+    offsets = {weights_of(program, kernel): kernel.weights_offset for kernel in kernels}
+    for kernel in fallback.kernels:
+        if (own := weights_of(fallback, kernel)) not in offsets:
+            offsets[own] = len(weights)
+            weights += own.ljust(round_up(len(own), ALIGNMENT), b"\0")
+        kernels.append(replace(kernel, weights_offset=offsets[own]))
+    return replace(
+        program,
+        kernels=tuple(kernels),
+        weights=np.frombuffer(weights, np.uint8),
+        arena_bytes=max(program.arena_bytes, fallback.arena_bytes),
+        required_features=fallback.required_features,
+    )
+
+
+def _launch_tables(program: Program, own_kernels: int | None) -> str:
+    """`df_launches`, and `df_fallback_launches` for any kernels after the program's own."""
+    table = sources.launch_table(replace(program, kernels=program.kernels[:own_kernels]), "static")
+    if own_kernels is None:
+        return table
+    other = sources.launch_table(replace(program, kernels=program.kernels[own_kernels:]), "static")
+    return table + re.sub(r"\bdf_(launches|launch_list)\b", r"df_fallback_\1", other)
+
+
+def _project(program: Program, prefix: str, embed_weights: bool, own_kernels: int | None) -> dict[str, str]:
     runtime, visible = sources.runtime_files(), len(program.outputs) - len(program.checks)
     facts = {
         "program": program,
@@ -69,7 +112,9 @@ def _project(program: Program, prefix: str, embed_weights: bool) -> dict[str, st
         copied = {name: text for name, text in runtime.items() if name.endswith(".h")}
         templates |= {x: x for x in ("serial.c", "parallel.c", "dynfuse_model.h", "features.c")}
         facts |= {
-            "table": sources.launch_table(program, "static"),
+            "table": _launch_tables(program, own_kernels),
+            "has_fallback": own_kernels is not None,
+            "tile_probes": [probe for name, probe in features.PROBES.items() if name.startswith("amx_")],
             "workspace": sources.workspace_parts(program),
             "architecture": program.machine.architecture,
             "features": features.probes(program.required_features),

@@ -3,7 +3,7 @@
 from dynfuse.ir.errors import require
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM = 0x06, 0xE6  # the registers that the system must save, as bits of XCR0
+_YMM, _ZMM, _TMM = 0x06, 0xE6, 0x60000  # the registers that the system must save, as bits of XCR0
 
 # (leaf, subleaf, register, bit, XCR0)
 _CPUID = {
@@ -21,6 +21,9 @@ _CPUID = {
     "avx512_vnni": (7, 0, _ECX, 11, _ZMM),
     "avx512_fp16": (7, 0, _EDX, 23, _ZMM),
     "avx512_bf16": (7, 1, _EAX, 5, _ZMM),
+    "amx_bf16": (7, 0, _EDX, 22, _TMM),
+    "amx_tile": (7, 0, _EDX, 24, _TMM),
+    "amx_int8": (7, 0, _EDX, 25, _TMM),
 }
 
 # (Linux's auxiliary vector entry, its bit, Apple's sysctl)
