@@ -85,9 +85,7 @@ class KernelMaths:
     tanh = _real_function("tanh", approximations.tanh)
     erf = _real_function("erf", approximations.erf)
     erfc = _real_function("erfc", approximations.erfc)
-
-    def sigmoid(self, x: Operand) -> Value:
-        return approximations.sigmoid(self.convert(x, "float32"))
+    sigmoid = _real_function("sigmoid", approximations.sigmoid)
 
     def pow(self, x: Operand, y: Operand) -> Value:
         return values.power(self.convert(x, "float32"), y)

@@ -17,6 +17,8 @@ LEAST, MOST = -(2**31), 2**31 - 1
 def scaled(constant: Constant, x: Value, multiplier: Array, shift: Array, rounding: str, bounds: Bounds) -> Value:
     """Right wherever the result is within `bounds`, and on the right side of them elsewhere."""
     multiplier, shift = np.asarray(multiplier, np.int64), np.asarray(shift, np.int64)
+    if (multiplier == 2**30).all() and (shift == -1).all() and max(map(abs, x.limits)) < 2**30:  # times one
+        return x
     if bounds and x.builder.has("floor_of_fma", x):
         reach = x.reach or (np.asarray(x.limits[0]), np.asarray(x.limits[1]))
         if lines := staircase.fit(multiplier, shift, rounding, bounds, *reach):

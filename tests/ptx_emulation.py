@@ -18,14 +18,20 @@ MEANINGS = """
 static float from_f16(int w, int n) { const ushort bits = w >> 16 * n; return vload_half(0, (const half *)&bits); }
 static float from_bf16(int w, int n) { return as_float(w >> 16 * n << 16); }
 static int from_s8(int w, int n) { return (char)(w >> 8 * n); }
+static int from_u8(int w, int n) { return (uchar)(w >> 8 * n); }
 static uint to_f16(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
 static uint to_bf16(float x) { return isnan(x) ? 0x7FFF : (as_uint(x) + 0x7FFF + (as_uint(x) >> 16 & 1)) >> 16; }
 static float max_NaN(float a, float b) { return isnan(a) || isnan(b) ? NAN : fmax(a, b); }
 static float min_NaN(float a, float b) { return isnan(a) || isnan(b) ? NAN : fmin(a, b); }
+static float fma_down(float a, float b, float c) {
+    const double product = (double)a * b, sum = product + c, part = sum - product;
+    const float nearest = sum;  // the rest below is exact, by Knuth's two-sum
+    return (sum - nearest) + ((product - (sum - part)) + (c - part)) < 0 ? nextafter(nearest, -INFINITY) : nearest;
+}
 
 // The fragments of the PTX manual. Thread 4g + t has, of A, rows g and g + 8 in turn; of B, column g; and of the sums,
 // columns 2t and 2t + 1 of rows g and g + 8. Its words of A and B cover the same part of the reduction.
-#define MMA(name, T, from, k) \\
+#define MMA(name, T, from, from_b, k) \\
 __attribute__((noinline)) T##4 name(int4 a, int2 b, T##4 c, local int *exchange) { \\
     const int thread = get_local_id(0), g = thread % 32 / 4, t = thread % 4; \\
     local int *warp = exchange + thread / 32 * 32 * 6; \\
@@ -35,14 +41,15 @@ __attribute__((noinline)) T##4 name(int4 a, int2 b, T##4 c, local int *exchange)
     _Pragma("nounroll") for (int n = 0; n < 4 * 8 * k; n++) { \\
         const int own = n % 4, other = n / 4 % 4, word = n / 16 % 2, place = n / 32; \\
         const int x = warp[(4 * g + other) * 6 + 2 * word + own / 2]; \\
-        sums[own] += from(x, place) * from(warp[(4 * (2 * t + own % 2) + other) * 6 + 4 + word], place); \\
+        sums[own] += from(x, place) * from_b(warp[(4 * (2 * t + own % 2) + other) * 6 + 4 + word], place); \\
     } \\
     barrier(CLK_LOCAL_MEM_FENCE); \\
     return vload4(0, sums); \\
 }
-MMA(emulated_mma_f16, float, from_f16, 2)
-MMA(emulated_mma_bf16, float, from_bf16, 2)
-MMA(emulated_mma_s8, int, from_s8, 4)
+MMA(emulated_mma_f16, float, from_f16, from_f16, 2)
+MMA(emulated_mma_bf16, float, from_bf16, from_bf16, 2)
+MMA(emulated_mma_s8, int, from_s8, from_s8, 4)
+MMA(emulated_mma_u8, int, from_s8, from_u8, 4)
 """
 
 INSTRUCTIONS = {
@@ -52,7 +59,13 @@ INSTRUCTIONS = {
     r"min\.NaN\.(b?f16)x2 .*": r"{0} = to_\1(min_NaN(from_\1({1}, 1), from_\1({2}, 1))) << 16"
     r" | to_\1(min_NaN(from_\1({1}, 0), from_\1({2}, 0)))",
     r"(max|min)\.NaN\.f32 .*": r"{0} = \1_NaN({1}, {2})",
-    r"dp4a\.s32\.s32 .*": "{0} = {3}; for (int n = 0; n < 4; n++) {0} += from_s8({1}, n) * from_s8({2}, n)",
+    r"dp4a\.(.)32\.s32 .*": r"{0} = {3}; for (int n = 0; n < 4; n++) {0} += from_\g<1>8({1}, n) * from_s8({2}, n)",
+    r"mad\.wide\.s32 .*": "{0} = (long){1} * {2} + ({3})",
+    r"fma\.rm\.f32 .*": "{0} = fma_down({1}, {2}, {3})",
+    r"fma\.rn\.sat\.f32 .*": "{0} = fmin(fmax(fma({1}, {2}, {3}), 0), 1)",
+    r"cvt\.rmi\.s32\.f32 .*": "{0} = convert_int_sat(floor({1}))",
+    r"cvt\.rzi\.s32\.f32 .*": "{0} = convert_int_sat({1})",
+    r"tanh\.approx\.f32 .*": "{0} = tanh({1})",
     r"prmt\.b32 .*": "{0} = as_int(shuffle2(as_char4({1}), as_char4({2}), "
     "convert_uchar4((int4)({3}) >> (int4)(0, 4, 8, 12) & 7)))",
     r"cvt\.pack\.sat\.u8.*": "{0} = {3} << 16 | convert_uchar_sat({1}) << 8 | convert_uchar_sat({2})",
@@ -60,12 +73,12 @@ INSTRUCTIONS = {
     r"mul\.rn\.f16x2 .*": "{0} = to_f16(from_f16({1}, 1) * from_f16({2}, 1)) << 16"
     " | to_f16(from_f16({1}, 0) * from_f16({2}, 0))",
     r"ex2\.approx\.ftz\.f32 .*": "{0} = exp2({1})",
-    r"rcp\.approx\.ftz\.f32 .*": "{0} = 1 / {1}",
+    r"rcp\.approx\.ftz\.f32 .*": "{0} = 1 / ({1})",
 }
 
 
 def _plain(statement):
-    instruction, operands = statement[1], re.findall(r'"=?[fr]"\(([^()]*)\)', statement[2])
+    instruction, operands = statement[1], re.findall(r'"=?[frl]"\(((?:[^()]|\(long\))*)\)', statement[2])
     (meaning,) = (m.expand(text) for pattern, text in INSTRUCTIONS.items() if (m := re.fullmatch(pattern, instruction)))
     return meaning.format(*operands) + ";"
 
@@ -74,8 +87,8 @@ def _emulated(kernel):
     helpers = [re.sub(r'__asm__ volatile\("prefetch.*?\)\);', "", x) for x in kernel.prelude if "mma.sync" not in x]
     helpers = [re.sub(r'__asm__\("(.*?)" :(.*)\);', _plain, piece) for piece in helpers]
     calls = [
-        f"#define mma_{x}_{'i32' if x == 's8' else 'f32'}x4(a, b, c) emulated_mma_{x}(a, b, c, exchange)"
-        for x in ("f16", "bf16", "s8")
+        f"#define mma_{x}_{'i32' if '8' in x else 'f32'}x4(a, b, c) emulated_mma_{x}(a, b, c, exchange)"
+        for x in ("f16", "bf16", "s8", "u8")
     ]
     exchange = f"    local int exchange[{6 * kernel.local_size}];\n"
     function = re.sub(r"^(?=    \w.*;$)", exchange, kernel.function, count=1, flags=re.MULTILINE)

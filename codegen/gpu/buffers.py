@@ -1,5 +1,6 @@
 """Local memory between two phases: a Sink for one, and a Source for the next."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,9 @@ from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.storage import Encoding, Piece
 from dynfuse.codegen.tile import Cell, Tile, Values, first_lane
 from dynfuse.codegen.values import Value, splat
-from dynfuse.ir.index import Index
+from dynfuse.ir.index import Index, ravel, unravel
 from dynfuse.ir.types import Shape, ceil_div, round_up
+from dynfuse.ir.window import Slide
 
 BANK_BYTES = 128  # addresses this far apart cannot be reached in one cycle
 
@@ -42,11 +44,34 @@ class LocalBuffer:
         self.pointer = self.team.local(self.encoding.dtype, self.length, "tile")
 
     def fill(self, value: float) -> None:
-        """Stores go only to pixels inside the image, so padding that is written once stays."""
         b, per_vector = self.b, 16 // self.encoding.size
         words = splat(b.literal(self.encoding.word(value), "int32"), 4)
         for item in self.team.share(self.length // per_vector, unroll=4):
             b.effect("store_aligned", b.address(self.pointer, item * per_vector), words, variant="word")
+
+    def pad(self, value: float, slides: Sequence[Slide]) -> None:
+        """Fill the pixels around the image that windows reach. No phase stores there, so once is enough."""
+        (top, left), (height, width) = self.area.origin[1:], self.area.size[1:]
+        rows, columns = ([(-slide.before, slide.before), (slide.input, slide.overhang)] for slide in slides)
+        for first, count in rows:
+            self._fill_strip(value, (first - top, Index()), (count, width))
+        for first, count in columns:
+            self._fill_strip(value, (Index(), first - left), (height, count))
+
+    def _fill_strip(self, value: float, corner: Sequence[Index], size: Shape) -> None:
+        b, sides, word = self.b, self.area.size[1:], self.b.literal(self.encoding.word(value), "int32")
+        piece_bytes = math.gcd(self.pitch * self.encoding.size, 16)
+        each, variant = piece_bytes // self.encoding.size, {1: "uint8", 2: "uint16"}.get(piece_bytes, "word")
+        counts = self.area.size[0], *size, self.planes, self.pitch // each
+        overlaps = [x for at, own, side in zip(corner, size, sides, strict=True) for x in (at + own - 1, side - 1 - at)]
+        for _ in b.provided(*overlaps) if all(size) else ():
+            for item in self.team.share(math.prod(counts)):
+                image, down, across, plane, piece = unravel(item, counts)
+                y, x = corner[0] + down, corner[1] + across
+                for _ in b.provided(y, sides[0] - 1 - y, x, sides[1] - 1 - x):
+                    offset = plane * self.plane + ravel((image, y, x), self.area.size) * self.pitch + piece * each
+                    words = splat(word, ceil_div(piece_bytes, 4))
+                    b.effect("store_aligned", b.address(self.pointer, b.let("padding", offset)), words, variant=variant)
 
     def _offset(self, cell: Cell) -> Index:
         channel = first_lane(cell.position[-1]) - self.first_channel

@@ -18,6 +18,7 @@ from dynfuse.codegen.gpu.hardware import hardware
 from dynfuse.codegen.gpu.phase import Phase
 from dynfuse.codegen.gpu.stencils import DepthwisePhase, MapPhase, PoolPhase, ResizePhase
 from dynfuse.codegen.isa.opencl import OpenCL
+from dynfuse.codegen.isa.ptx import UNSIGNED_ATOMS
 from dynfuse.codegen.isa.table import Atom, plain_atom
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes, wishes
@@ -28,7 +29,7 @@ from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.options import Options
-from dynfuse.ir.types import BYTES, is_float, working_dtype
+from dynfuse.ir.types import BYTES, integer_range, is_float, working_dtype
 from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
 
 HALF_RANGE = 2**-14, 65504  # at full precision
@@ -122,20 +123,25 @@ class Chain:
         stated = wishes(heavy, self.options, TEXEL)
         wished, dtype = self._completed(heavy, stated), heavy.inputs[0].dtype
         plain = plain_atom(working_dtype(dtype), wished.fma is not False)
+        dot = self._with_best_sign(self.layout.isa.byte_atom, heavy, reads_local)
         if stage.is_channelwise:
-            return DepthwisePhase(
-                *common, wished, self.layout.isa.byte_atom if self._is_dotted(stage, wished) else plain
-            )
+            return DepthwisePhase(*common, wished, dot if self._is_dotted(stage, wished) else plain)
         rounded = self._rounded_dtype(heavy, stated)
-        if (atom := self._matrix_atom(heavy, stated, rounded)) and (
-            phase := MatrixPhase(*common, stated, atom)
-        ).items():
+        atom = self._with_best_sign(self._matrix_atom(heavy, stated, rounded), heavy, reads_local)
+        if atom and (phase := MatrixPhase(*common, stated, atom)).items():
             return phase
         if rounded == "float16" or heavy.inputs[1].dtype == "float16":
             plain = replace(plain, w="float16")
         depth, groups = _depth(heavy), getattr(heavy.component, "groups", 1)
         has_dot = dtype in BYTES and has_packed_weights(heavy) and (depth % 4 == 0 or (depth < 4 and groups == 1))
-        return ContractionPhase(*common, wished, self.layout.isa.byte_atom if has_dot else plain)
+        return ContractionPhase(*common, wished, dot if has_dot else plain)
+
+    def _with_best_sign(self, atom: Atom | None, heavy: Tensor, reads_local: bool) -> Atom | None:
+        """A ReLU's results narrow to unsigned bytes most cheaply, and local memory may keep them so."""
+        x, unsigned = heavy.inputs[0], atom and UNSIGNED_ATOMS.get(atom.op)
+        if not (unsigned and reads_local and x.dtype in BYTES and self.layout.isa.row(unsigned.op, "int32", 4)):
+            return atom
+        return unsigned if x.type.zero_point == integer_range(x.dtype)[0] else atom
 
     def _is_dotted(self, stage: Stage, wished: Wishes) -> bool:
         """Whether a depthwise convolution can use the dot product."""

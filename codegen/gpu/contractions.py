@@ -194,7 +194,7 @@ class MatrixPhase(ContractionPhase):
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
         operands = len(self.inner.stage.operands) if self.inner else 1
         if self.inner:
-            addressing = self._words * self.atom.k * (self.inner.finishing_cost + 0.5)
+            addressing = self._words * self.atom.k * (self.inner.finishing.instructions + 0.5)
         return Work(
             steps * loaded * addressing + (pairs + 1) * blocks + products,
             loaded * (np.maximum(2 * pairs, steps * scattered) + 2 * pairs * (operands - 1)) + (4 * pairs + 1) * blocks,

@@ -104,12 +104,12 @@ class Costs:
     def _ending(self, number: int, item: Item) -> tuple[Numbers, Numbers]:
         """The instructions and lines of an item's maps and stores."""
         phase, reader = self.routine.phases[number], self.routine.phases[number + 1 : number + 2]
-        pixels, constants = item.rows * item.columns, phase.constants * item.channels
+        pixels, constants = item.rows * item.columns, phase.finishing.constants * item.channels
         vectors = pixels * item.channels / item.lanes
         tensors = bool(phase.written) + len(phase.image_operands) * bool(phase.stage.heavy)
         each = tensors * phase.global_lines(item, self.width(number), phase.written or phase.operand.size)
         each = each * self.hardware.global_line + sum(np.maximum(1, item.lanes * x.operand.size / 4) for x in reader)
-        instructions = pixels * item.channels * (phase.finishing_cost + 0.5) + vectors + pixels + constants / 2
+        instructions = pixels * item.channels * (phase.finishing.instructions + 0.5) + vectors + pixels + constants / 2
         return instructions, vectors * each + constants
 
     def _is_possible(self, number: int, item: Item, rounds: Numbers, is_even: Numbers) -> Numbers:
@@ -146,7 +146,7 @@ class Costs:
             instructions * hw.issue,
             (calls * lines + ends * ending_lines) * hw.line,
             calls * work.products * hw.matrix,
-            ends * sums * phase.special_functions * hw.special,
+            ends * sums * phase.finishing.special_functions * hw.special,
         )
 
         serial = instructions + is_split * calls * (ending + item.split * sums * 1.3)

@@ -45,6 +45,8 @@ def _bytes(value: Value, dtype: str) -> Value:
         value = inner
     if dtype == "int8" and value.op == "add" and value.inputs[1].number == least and value.span:
         return _bytes(value.inputs[0], "uint8") ^ SIGN_BITS
+    if dtype == "uint8" and value.op == "floor_of_fma":  # alike from zero up, and one instruction with the narrowing
+        value = value.builder.op("truncated_fma", *value.inputs, kind=value.kind)
     return value.builder.op("narrow", value, kind=Kind("int32", ceil_div(value.lanes, 4)), variant=dtype)
 
 

@@ -12,37 +12,25 @@ import numpy as np
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.buffers import LocalBuffer
+from dynfuse.codegen.gpu.finishing import Finishing, finishing
 from dynfuse.codegen.gpu.frame import Area, Frame
+from dynfuse.codegen.gpu.gates import shortened
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.team import Team, tile_at
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.layout import Layout
-from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.steering import Wishes
 from dynfuse.codegen.storage import Encoding, operand_encoding
 from dynfuse.codegen.tile import Cell, Sink, Source, Tile, Values, vectors
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, clamp, minimum, unravel
-from dynfuse.ir.kernel import Kind, Node
 from dynfuse.ir.settings import VECTOR_SIZES
-from dynfuse.ir.types import Shape, ceil_div, is_float, working_dtype
+from dynfuse.ir.types import Shape, ceil_div, is_float
 from dynfuse.ir.units import Stage, needs_scalars
 from dynfuse.ir.window import Slide
 
 Numbers = Any  # a number, or an array with one for each plan that is being weighed
 Chunk = tuple[Index, int]  # the first channel, and how many
-
-# Instructions, where an operation is not one. Clipping counts little, since it is done on pairs.
-_OPERATION_COSTS = {
-    "exp": 2,
-    "divide": 2,
-    "sqrt": 8,
-    "pow": 40,
-    "high_product": 4,
-    "high_word": 2,
-    "lookup": 3,
-    "offset": 0,
-}
 
 
 def up(a: Numbers, b: Numbers) -> Numbers:
@@ -142,7 +130,7 @@ class Phase(ABC):
         """All that its costs depend on."""
         read = [(x.type.shape, self.layout.stride(x, -1)) for x in (self.feed, *self.stage.operands) if x]
         kept = self.operand, self.written, self.atom, self.wishes
-        return type(self), self.stage.shape, self.slides, self.groups, self.finishing_cost, *read, *kept
+        return type(self), self.stage.shape, self.slides, self.groups, self.finishing, *read, *kept
 
     @cached_property
     def slides(self) -> tuple[Slide, Slide] | None:
@@ -192,27 +180,8 @@ class Phase(ABC):
         return False
 
     @cached_property
-    def _finishing(self) -> list[str]:
-        """The operations that its maps take for each result."""
-        trial, shape = Memory(self.layout, ()), self.stage.shape
-        cell = Cell(tuple(Index() for _ in shape), 1, 1)
-        given = trial.b.name("result", Kind(working_dtype(self.stage.tensors[0].dtype)))
-        finish_tile(trial, self.stage, [[cell]], [[given]], [])
-        return [x.op for x in trial.b.body if isinstance(x, Node)]
-
-    @cached_property
-    def finishing_cost(self) -> float:
-        return sum(_OPERATION_COSTS.get(op, 1) for op in self._finishing) - self.constants
-
-    @cached_property
-    def constants(self) -> int:
-        """How many its maps load for each channel."""
-        return max(0, sum(op.startswith("load") for op in self._finishing) - len(self.stage.operands))
-
-    @cached_property
-    def special_functions(self) -> int:
-        """Those that run on a narrow unit of their own."""
-        return sum(op in ("exp", "divide", "sqrt") for op in self._finishing)
+    def finishing(self) -> Finishing:
+        return finishing(self.stage, self.layout, self.operand)
 
     @cached_property
     def options(self) -> Item:
@@ -371,7 +340,8 @@ class Guarded:
 
     def store(self, tile: Tile, values: Values) -> None:
         b = self.team.b
-        for spot, cells, row in zip(self.job.spots, self.job.tile(near=False), values, strict=True):
+        for spot, cells, results in zip(self.job.spots, self.job.tile(near=False), values, strict=True):
+            row = [shortened(value) for value in results]
             if isinstance(self.sink, LocalBuffer):
                 self.sink.prepare(cells, row)
             for _ in b.provided(*spot.margins):

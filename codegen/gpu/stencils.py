@@ -35,11 +35,6 @@ class MapPhase(Phase):
     def _is_planar(self) -> bool:
         return any(self.layout.stride(x, -1) not in (1, None) for x in self.image_operands)
 
-    @cached_property
-    def finishing_cost(self) -> float:
-        is_paired = self.operand.dtype == "float16" and [op for op in self._finishing if "load" not in op] == ["mul"]
-        return 0.5 if is_paired else super().finishing_cost
-
     def items(self) -> list[Item]:
         return [Item(1, m, lanes, lanes) for m in (1, 2, 4) for lanes in self._lane_options(self.channels)[-1:]]
 

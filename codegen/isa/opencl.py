@@ -187,7 +187,7 @@ class OpenCL(InstructionSet):
 def _table(lanes: int, capability: frozenset[str], is_approximate: bool) -> dict[str, Row]:
     table = _arithmetic(lanes) | _moves(lanes) | ptx.table(lanes, capability)
     table |= {} if capability else rows({"divide:float32": _QUOTIENT})
-    return table | ptx.approximations(lanes) if is_approximate and capability else table
+    return table | ptx.approximations(lanes, capability) if is_approximate and capability else table
 
 
 def opencl(gpu: Gpu) -> OpenCL:

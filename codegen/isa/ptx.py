@@ -11,13 +11,18 @@ MATRIX_ATOMS = {
     "bfloat16": Atom("mma_bf16", "mma.sync bf16", "bfloat16", "bfloat16", k=2),
     "int8": Atom("mma_s8", "mma.sync s8", "int8", "int8", k=4),
 }
+UNSIGNED_ATOMS = {  # by the operation that takes signed x
+    "mma_s8": Atom("mma_u8", "mma.sync u8", "uint8", "int8", k=4),
+    "dot_bytes": Atom("dot_unsigned_bytes", "dp4a", "uint8", "int8", k=4),
+}
 _MATRIX_FORMS = {
     "mma_f16": "m16n8k16.row.col.f32.f16.f16.f32",
     "mma_bf16": "m16n8k16.row.col.f32.bf16.bf16.f32",
     "mma_s8": "m16n8k32.row.col.s32.s8.s8.s32",
+    "mma_u8": "m16n8k32.row.col.s32.s8.u8.s32",
 }
 _PAIRS = {"float16": "f16x2", "bfloat16": "bf16x2"}
-_CONSTRAINTS = {"float": "f", "int": "r"}
+_CONSTRAINTS = {"float": "f", "int": "r", "long": "l"}
 
 
 def _asm(result: str, instruction: str, *operands: tuple[str, str]) -> str:
@@ -32,7 +37,7 @@ def _scalar(kind: str, instruction: str, count: int) -> str:
 
 
 def _matrix(op: str) -> str:
-    sums = "int" if op == "mma_s8" else "float"
+    sums = "int" if _MATRIX_FORMS[op].endswith("s32") else "float"
     outputs = ", ".join(f'"={_CONSTRAINTS[sums]}"(d{n})' for n in range(4))
     operands = (("r", "a", 4), ("r", "b", 2), (_CONSTRAINTS[sums], "c", 4))
     inputs = ", ".join(f'"{kind}"({{{name}}}.s{n})' for kind, name, count in operands for n in range(count))
@@ -92,6 +97,25 @@ def _saturated_bytes(lanes: int, dtype: str) -> str:
     return steps + f"({{T}})({', '.join(f'w{n}' for n in range(count))})"
 
 
+def _scaling() -> dict[str, str]:
+    """The driver would make each 64-bit product from three narrow ones."""
+
+    def wide(addend: str, bits: int) -> str:
+        return _asm("long", "mad.wide.s32", ("int", "{a}"), ("int", "{b}"), ("long", addend)) + f" >> {bits}"
+
+    def rounded(mode: str) -> str:
+        line = _scalar("float", "fma.rm.f32", 3).removesuffix("r")
+        return line + f'int n; __asm__("cvt.{mode}.s32.f32 %0, %1;" : "=r"(n) : "f"(r)); n'
+
+    return {
+        "high_product": wide("1L << 30", 31),
+        "high_product_down": wide("0L", 31),
+        "high_word": wide("(long){c} << 32 | {n}", 32),
+        "floor_of_fma": rounded("rmi"),
+        "truncated_fma": rounded("rzi"),
+    }
+
+
 def _on_any_lanes(scalars: dict[str, str], lanes: int, tag: str = "") -> dict[str, Row]:
     return {key: replace(row if lanes == 1 else EACH_LANE, tag=tag) for key, row in rows(scalars).items()}
 
@@ -100,6 +124,7 @@ def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
     if not capability:
         return {}
     scalars, vectors = {"dot_bytes": _scalar("int", "dp4a.s32.s32", 3)}, dict[str, str]()
+    scalars |= {"dot_unsigned_bytes": _scalar("int", "dp4a.u32.s32", 3), **_scaling()}
     scalars["pick_bytes"] = _asm("int", "prmt.b32", ("int", "{a}"), ("int", "{b}"), ("int", "{n}"))
     scalars["prefetch"] = '__asm__ volatile("prefetch.global.L2 [%0];" :: "l"((ulong){a}))'
     is_ampere = "sm_80" in capability
@@ -115,9 +140,15 @@ def table(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
     return _on_any_lanes(scalars, lanes) | rows(vectors)
 
 
-def approximations(lanes: int) -> dict[str, Row]:
+def approximations(lanes: int, capability: frozenset[str]) -> dict[str, Row]:
+    power = _asm("float", "ex2.approx.ftz.f32", ("float", "{a} * -M_LOG2E_F")).removesuffix("r")
     scalars = {
         "exp": _asm("float", "ex2.approx.ftz.f32", ("float", "{a} * M_LOG2E_F")),
         "divide:float32": _asm("float", "rcp.approx.ftz.f32", ("float", "{b}")) + " * {a}",
+        "sigmoid": power + '__asm__("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(r + 1)); r',
+        "saturated_fma": _scalar("float", "fma.rn.sat.f32", 3),
     }
+    if "sm_75" in capability:
+        tanh = _asm("float", "tanh.approx.f32", ("float", "h")).removesuffix("r")
+        scalars["swish"] = f"const float h = {{a}} * 0.5f; {tanh}fma(h, r, h)"
     return _on_any_lanes(scalars, lanes, "fast")
