@@ -187,7 +187,8 @@ class AmxStep(ContractionStep):
         rows = min(self.rows_at_once, self._height, ceil_div(AMPLE_PIXELS, self.width))
         strips, needed = self._strips_in(rows), ceil_div(self.channels // self._groups, self.lanes)
         cycles = self._groups * sum(count * self._chunk_cycles(strips, size) for count, size in split(needed, SIDE))
-        cycles += amx.CONFIGURE_LATENCY + self._has_excess * (self._chunk_cycles(strips, 1) + rows * self.width)
+        cycles += self._has_excess * (self._chunk_cycles(strips, 1) + rows * self.width)
+        cycles += self.configures * amx.CONFIGURE_LATENCY
         made = rows * self.width * ceil_div(self.channels, self.lanes)
         return cycles / made + RELOAD_CYCLES * (1 + self._has_excess)
 
@@ -337,14 +338,19 @@ def _pitches_in_memory(step: Step, layout: Layout) -> Pitches | None:
     return Pitches(line[1]) if line else None
 
 
+def share_tiles(steps: Sequence[Step]) -> None:
+    """If a kernel's steps all shape the tiles alike, it does so once."""
+    tiled = [step for step in steps if isinstance(step, AmxStep)]
+    for step in tiled:
+        step.configures = any(other.tile_shape != step.tile_shape for other in tiled)
+
+
 @contextmanager
 def tiles_held(memory: Memory, steps: Sequence[Step]) -> Iterator[None]:
     """Around a kernel. Tiles that were not released would be saved at each switch of threads, and keep a core awake."""
     tiled = [step for step in steps if isinstance(step, AmxStep)]
-    if len({step.tile_shape for step in tiled}) == 1:
+    if tiled and not tiled[0].configures:
         tiled[0].configure(memory)
-        for step in tiled:
-            step.configures = False
     yield
     if tiled:
         memory.b.effect("release_tiles")
