@@ -51,8 +51,7 @@ def multiplies_of(stage: Stage) -> int:
     if not heavy or not (heavy.family == Family.CONTRACTION or isinstance(heavy.component, DepthwiseConv2d)):
         return 0
     assert stage.slides
-    depth = 1 if stage.is_channelwise else heavy.inputs[0].type.shape[-1] // getattr(heavy.component, "groups", 1)
-    return heavy.type.size * stage.slides[0].size * stage.slides[1].size * depth
+    return heavy.type.size * stage.slides[0].size * stage.slides[1].size * heavy.depth
 
 
 def _kinds(tensors: Sequence[Tensor]) -> list[str]:

@@ -58,6 +58,15 @@ class Tensor:
         return tuple(x.type for x in self.inputs)
 
     @property
+    def groups(self) -> int:
+        return self.component.groups if self.component else 1
+
+    @property
+    def depth(self) -> int:
+        """How many input channels each output of a contraction sums over. It is 1 for the other families."""
+        return self.inputs[0].type.shape[-1] // self.groups if self.family == Family.CONTRACTION else 1
+
+    @property
     def is_constant(self) -> bool:
         """Whether it depends on no input."""
         pending, seen = [self], {self}

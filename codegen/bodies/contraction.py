@@ -51,8 +51,7 @@ class ContractionBody(WeightedSum):
         super().__init__(memory, tensor, atom)
         assert isinstance(tensor.component, Contraction)
         self.component, self.lanes, self.block, self.words = tensor.component, lanes, block, words
-        self.group_outputs = tensor.type.shape[-1] // self.component.groups
-        self.depth = self.x.type.shape[-1] // self.component.groups
+        self.group_outputs, self.depth = tensor.type.shape[-1] // tensor.groups, tensor.depth
         self.runs_per_row = 1 if whole_rows else self.columns.size
         self.run_length = self.depth * (self.columns.size if whole_rows else 1)
         self.run_steps = ceil_div(self.run_length, atom.k)

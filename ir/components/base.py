@@ -26,6 +26,7 @@ class Component(ABC):
 
     family: ClassVar[Family]
     input_counts: ClassVar[tuple[int, float]] = (1, 1)  # the fewest and the most
+    groups: int = 1  # into which a contraction divides its channels
 
     @property
     @abstractmethod

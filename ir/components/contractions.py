@@ -48,7 +48,6 @@ def sum_type(shape: Shape, inputs: Sequence[TensorType], channel_axis: int) -> T
 class Contraction(Component):
     family = Family.CONTRACTION
     input_counts = (2, 3)
-    groups: int
     settings: ConvSettings | None
 
     @abstractmethod
@@ -97,7 +96,6 @@ class Gemm(Contraction):
     """(..., m, k) times (k, n) or (..., k, n). Leading axes broadcast."""
 
     settings: ConvSettings | None = None
-    groups = 1
     kind = "gemm"
 
     def result_type(self, *inputs: TensorType) -> TensorType:
