@@ -42,6 +42,8 @@ class Device:
         self._options += ["-cl-fp32-correctly-rounded-divide-sqrt", "-DDF_ROUNDS_QUOTIENTS=1"] if exact else []
         if "integer_dot_product" not in device.extensions:  # some compilers announce extensions that their device lacks
             self._options.append("-DDF_NO_DOT")
+        if not (self.is_gpu and "cl_khr_fp16" in device.extensions):  # a processor gains nothing from the half type
+            self._options.append("-DDF_NO_HALF")
 
     def limited(self, wanted: Gpu) -> Gpu:
         """Another GPU, with its limits lowered to this device's."""

@@ -86,6 +86,10 @@ class Memory:
         offset = first_lane(self.layout.offset(tensor, position))
         return storage.load_words(self.pointer(tensor), offset, cell.lanes, cell.count)
 
+    def load_run(self, pointer: Value, offset: Index, encoding: Encoding, lanes: int, count: int) -> Value:
+        """Weights that lie side by side. A GPU may keep them in an image."""
+        return storage.load(pointer, offset, encoding, lanes, count, "w")
+
     def _by_lanes(self, cell: Cell, dtype: str, read: Callable[[], Value | None]) -> Value:
         self.b.slow_accesses += 1
         plain = Encoding(working_dtype(dtype))

@@ -6,6 +6,7 @@ from dynfuse.codegen.isa.table import Atom
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.options import Options
+from dynfuse.ir.types import is_float
 
 LARGEST_TUNED_TILE = 32  # vectors
 
@@ -21,6 +22,7 @@ class Wishes:
     relaxed: bool = False
     fast_mode: bool = False
     images: tuple[tuple[str, bool], ...] = ()  # of "input", "weights" and "output", those that were stated
+    wide_loads: bool = False  # a thread is to load four weights or more at once, wherever the shapes allow it
 
     def notes(self, atom: Atom | None) -> list[str]:
         """What came of them, where the kernel's description does not show it."""
@@ -43,7 +45,7 @@ def wishes(tensor: Tensor, options: Options, lanes: int) -> Wishes:
         channels=getattr(settings, "n0", None) or (vectors and vectors * lanes),
         depth=getattr(settings, "k0", None),
         fma=getattr(settings, "is_fma_available", None),
-        relaxed=getattr(settings, "fast_relaxed_math", False),
+        relaxed=getattr(settings, "fast_relaxed_math", False) or (options.is_relaxed and is_float(tensor.dtype)),
         fast_mode=getattr(settings, "fast_mode", False),
         images=tuple((side, flag) for side, flag in flags if flag is not None),
     )

@@ -22,7 +22,7 @@ from dynfuse.peers import PEERS, Arrays
 ORACLES = ("reference", *(name for name, peer in PEERS.items() if peer.exact))
 
 # Of a tensor's largest magnitude, for each precision.
-TOLERANCES = {None: 1e-4, "f16": 3e-2, "bf16": 2e-1}
+TOLERANCES = {None: 1e-4, "f16": 3e-2, "f16_relaxed": 1e-1, "bf16": 2e-1}
 # Once two 8-bit networks have rounded one value differently, later layers drift apart. MobileNetV2's are within
 # 8 steps of ONNX Runtime's, except for up to 4.3% of one layer's values.
 DRIFT_STEPS = 8

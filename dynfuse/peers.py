@@ -134,7 +134,8 @@ def _fastest_openvino(openvino: Any, path: Path, inputs: Arrays, threads: int, p
     model = core.read_model(path)
     model.reshape({number: list(array.shape) for number, array in enumerate(inputs.values())})
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = core.compile_model(model, "CPU", settings | {"INFERENCE_PRECISION_HINT": precision or "f32"})
+    hint = (precision or "f32").removesuffix("_relaxed")
+    request = core.compile_model(model, "CPU", settings | {"INFERENCE_PRECISION_HINT": hint})
     request = request.create_infer_request()
     for number, array in enumerate(inputs.values()):
         request.get_input_tensor(number).data[...] = array

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dynfuse.ir.errors import require
 from dynfuse.ir.settings import Settings
 
-PRECISIONS = {None: "float32", "f16": "float16", "bf16": "bfloat16"}
+PRECISIONS = {None: "float32", "f16": "float16", "f16_relaxed": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,10 @@ class Options:
     tiles: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the tuner's (pixels, vectors), by component
 
     def __post_init__(self) -> None:
-        require(self.precision in list(PRECISIONS), f'precision={self.precision!r} must be None, "f16" or "bf16"')
+        require(
+            self.precision in list(PRECISIONS),
+            f'precision={self.precision!r} must be None, "f16", "f16_relaxed" or "bf16"',
+        )
         require(isinstance(self.settings, Mapping | None), "settings= must map components' names to settings objects")
         require(not isinstance(self.cut_after, str), f"cut_after= takes a list of names, such as [{self.cut_after!r}]")
         for name, value in (self.settings or {}).items():
@@ -35,3 +38,8 @@ class Options:
     def float_storage(self) -> str:
         """What float32 tensors are kept in between the inputs and the outputs."""
         return PRECISIONS[self.precision]
+
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether every component of floats has `fast_relaxed_math`."""
+        return self.precision == "f16_relaxed"

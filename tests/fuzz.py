@@ -159,7 +159,7 @@ def as_script(scripts, failure, trial):
 @click.option("--targets", default="cpu", help="With commas between them. They take turns, a batch each.")
 @click.option("--batch", default=10, help="Graphs in each compilation.")
 @click.option("--unfused", default=1.0, help="The share of batches that also run with fuse=False.")
-@click.option("--reduced", default=0.1, help="The share of batches that run with precision f16 or bf16.")
+@click.option("--reduced", default=0.1, help="The share of batches that run with a 16-bit precision.")
 @click.option("--sanitize", is_flag=True, help="Run this processor's targets under AddressSanitizer and UBSan.")
 @click.option("--only", default="", help="Keep the graphs whose script matches this regular expression.")
 @click.option("--without", default="$^", help="Drop the graphs whose script matches this regular expression.")
@@ -178,7 +178,7 @@ def main(seed, count, targets, batch, unfused, reduced, sanitize, only, without,
     passed, kinds = Counter(), Counter()
     for turn, done in enumerate(range(0, count, batch)):
         scripts, choice = [next(source) for _ in range(min(batch, count - done))], random.Random(f"{seed} batch {turn}")
-        precision = choice.choice(["f16", "bf16"]) if choice.random() < reduced else None
+        precision = choice.choice(["f16", "f16_relaxed", "bf16"]) if choice.random() < reduced else None
         fused = Trial(names[turn % len(names)], True, precision, sanitize)
         with tempfile.TemporaryDirectory() as os.environ["DYNFUSE_CACHE_DIR"]:
             for trial in [replace(fused, fuse=False), fused] if choice.random() < unfused else [fused]:

@@ -54,18 +54,20 @@ def estimates(example, results):
     seen = {x: results[name] for name, x in example.outputs.items()}
     settings = [*example.settings.values(), *(getattr(x.component, "settings", None) for x in example.live())]
     relaxed_anywhere = any(getattr(each, "fast_relaxed_math", False) for each in settings)
+    relaxed_anywhere |= example.precision == "f16_relaxed"
+    precision = example.precision and example.precision.removesuffix("_relaxed")
     passed_on, found = {}, {}
     with np.errstate(all="ignore"):
         for x in example.live():
             if x.component:
-                found[x] = _computed(x, [passed_on[y] for y in x.inputs], example.precision, relaxed_anywhere)
+                found[x] = _computed(x, [passed_on[y] for y in x.inputs], precision, relaxed_anywhere)
             else:
                 value = example.arrays[x.name] if x.value is None else x.value
                 found[x] = Estimate(value, np.zeros(value.shape), not is_float(x.dtype))
-            passed_on[x] = found[x] = _stored(x, found[x], example.precision)
+            passed_on[x] = found[x] = _stored(x, found[x], precision)
             if x in seen:
                 actual = replace(found[x], value=seen[x], tolerance=np.zeros(x.type.shape))
-                passed_on[x] = _stored(x, actual, example.precision, through_views=True)
+                passed_on[x] = _stored(x, actual, precision, through_views=True)
     return found
 
 

@@ -75,6 +75,10 @@ class DepthwiseBody(WeightedSum):
                             self._weights(cell, Index(y), taps, 0)
 
     def accumulate(self, tile: Tile, sums: Sums, source: Source) -> None:
+        with self.running(sums) as running:
+            self._add_window(tile, running, source)
+
+    def _add_window(self, tile: Tile, sums: Sums, source: Source) -> None:
         for y in self._tap_rows(self.is_unrolled):
             if self.columns.size <= WIDEST_UNROLLED:
                 for v in range(len(tile[0])):

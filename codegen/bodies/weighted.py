@@ -1,16 +1,20 @@
 """What convolutions, depthwise ones too, and GEMMs share: weights, zero points and the bias."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
+from dynfuse.codegen.bodies.halves import as_halves
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.scaling import LEAST, MOST
 from dynfuse.codegen.storage import operand_encoding
 from dynfuse.codegen.tile import Cell, Tile, Values
-from dynfuse.codegen.values import Value, alike, splat
+from dynfuse.codegen.values import Value, alike, convert, splat
 from dynfuse.ir.components.contractions import Conv2d, Gemm
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Position
@@ -125,6 +129,18 @@ class WeightedSum:
             for p, cells in enumerate(tile)
         ]
 
+    @contextmanager
+    def running(self, sums: Sums) -> Iterator[Sums]:
+        """What products are added to. An atom that sums in half gets sums of its own, which then join these."""
+        if (self.atom.x, self.atom.k) != ("float16", 1):
+            yield sums
+            return
+        b, zero = self.b, self.b.literal(0, "float32")
+        parts = [[b.variable(as_halves(splat(zero, x.lanes)), f"half_{x.label}") for x in row] for row in sums]
+        yield parts
+        for total, part in zip(chain(*sums), chain(*parts), strict=True):
+            b.assign(total, total + convert(part, "float32"))
+
     def finish(self, tile: Tile, sums: Values) -> Values:
         return [
             [self._finished(cell, total) for cell, total in zip(cells, row, strict=False)]
@@ -164,6 +180,8 @@ class WeightedSum:
 
     def add_product(self, total: Value, x: Value, w: Value, lane: int | None = None) -> None:
         """total += x * w. With a `lane`, x is that lane of the vector."""
+        if total.dtype == "float16":
+            x, w = as_halves(x), as_halves(w, from_half_image=self.packed)
         b, op, w = self.b, self.atom.op, splat(w, total.lanes)
         by_lane = total.lanes > 1 and b.has(f"{op}_lane", total)
         if by_lane and (lane is not None or not b.has(op, total)):

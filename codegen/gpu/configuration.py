@@ -6,7 +6,8 @@ The Mali rows are the Arm Compute Library's choices. The others are ours.
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dynfuse.ir.components.contractions import Gemm
 from dynfuse.ir.components.stencils import DepthwiseConv2d
@@ -36,6 +37,28 @@ def family(gpu: Gpu) -> str:
 def _mali_model(gpu: Gpu) -> str:
     found = re.search(r"(?:mali|immortalis)-([gt]\d+[a-z]*)", gpu.name.lower())
     return found[1] if found else ""
+
+
+class Traits(NamedTuple):
+    """What a GPU does well in OpenCL C itself. NVIDIA's other instructions are reached through PTX."""
+
+    half: bool = False
+    dot: bool = False  # of four bytes
+    fma: bool = True
+    mad: bool = False  # a multiply and an add, each rounded, in one instruction
+
+
+def traits(gpu: Gpu) -> Traits:
+    own = family(gpu)
+    if own == "nvidia":
+        return Traits()
+    is_new_mali = own in ("valhall", "5th_gen") or _mali_model(gpu) in ("g52", "g52lit", "g76")
+    return Traits(
+        half="cl_khr_fp16" in gpu.features,
+        dot=is_new_mali or any("integer_dot_product" in feature for feature in gpu.features),
+        fma=own not in ("midgard", "adreno"),  # their compilers build `fma` from other instructions
+        mad=own == "adreno",
+    )
 
 
 def dtype_class(dtype: str) -> str:
@@ -130,7 +153,9 @@ DIRECT_CONV = {
 }
 
 
-def defaults(gpu: Gpu, tensor: Tensor, storage: str = "") -> DepthwiseConv2dSettings | DirectConv2dSettings:
+def defaults(
+    gpu: Gpu, tensor: Tensor, storage: str = "", is_fused: bool = False
+) -> DepthwiseConv2dSettings | DirectConv2dSettings:
     """For the convolution or GEMM that computes `tensor`, with its input kept as `storage`."""
     component, (x, weights, *_) = tensor.component, tensor.input_types
     if storage in ("float16", "bfloat16"):
@@ -139,7 +164,10 @@ def defaults(gpu: Gpu, tensor: Tensor, storage: str = "") -> DepthwiseConv2dSett
         return depthwise(gpu, x, weights, tensor.type, component.slides(x, weights)[1])
     if isinstance(component, Gemm):
         weights = TensorType((weights.shape[-1], 1, 1, weights.shape[-2]), weights.dtype)
-    return direct_conv(gpu, x, weights, tensor.type)
+    settings = direct_conv(gpu, x, weights, tensor.type)
+    if is_fused and family(gpu) != "nvidia":  # a long step suits the table's own tile, and leaves no room for a wider
+        return replace(settings, k0=min(settings.k0 or 1, 16 if x.dtype in BYTES else 4))
+    return settings
 
 
 def direct_conv(gpu: Gpu, x: TensorType, weights: TensorType, result: TensorType) -> DirectConv2dSettings:
@@ -181,7 +209,7 @@ def depthwise(
         m0=m0 if columns.stride == columns.dilation == 1 else 1,  # only then do neighbours share their loads
         export_input_to_cl_image=False,
         export_weights_to_cl_image=image,
-        is_fma_available=family(gpu) != "midgard",
+        is_fma_available=traits(gpu).fma,
     )
 
 

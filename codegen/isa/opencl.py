@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from dynfuse.codegen.isa import ptx
+from dynfuse.codegen.gpu.configuration import Traits, traits
+from dynfuse.codegen.isa import halves, ptx
 from dynfuse.codegen.isa.c import COMPARING, INTEGER_TYPES, OPERATORS
-from dynfuse.codegen.isa.table import EACH_LANE, Atom, InstructionSet, Row, rows
+from dynfuse.codegen.isa.table import EACH_LANE, Atom, InstructionSet, Row, plain_atom, rows
 from dynfuse.ir.kernel import Kind, Node
 from dynfuse.ir.machine import Gpu
-from dynfuse.ir.types import item_size, working_dtype
+from dynfuse.ir.types import BYTES, is_float, item_size, working_dtype
 
 _TYPES = {
     "uint8": "uchar",
@@ -40,8 +41,8 @@ _PORTABLE_PREAMBLE = """
 #elif !defined(DF_NO_DOT) && defined(cl_arm_integer_dot_product_int8)
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define DF_DOT(x, w, sum) ((sum) + arm_dot(x, w))
-#elif !defined(DF_NO_DOT) && defined(__opencl_c_integer_dot_product_input_4x8bit)
-#define DF_DOT(x, w, sum) ((sum) + dot(x, w))
+#elif !defined(DF_NO_DOT) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#define DF_DOT(x, w, sum) ((sum) + dot_4x8packed_ss_int(as_uint(x), as_uint(w)))
 #else
 #define DF_DOT(x, w, sum) as_int(as_uint(sum) + as_uint(x.s0 * w.s0 + x.s1 * w.s1 + x.s2 * w.s2 + x.s3 * w.s3))
 #endif"""
@@ -57,6 +58,8 @@ _QUOTIENT = (
     "const {T} q = {a} / {b}, rest = fma(-q, {b}, {a}), nearer = q + rest / {b}; "
     "DF_ROUNDS_QUOTIENTS ? q : rest != 0 && isfinite(nearer) ? nearer : q"
 )
+# A swizzle names the lowest byte first, and {n} names it last.
+_PICKED_BYTES = "as_int(as_char8((int2)({a}, {b})).s{n:04x}.s3210)"
 
 
 def _arithmetic(lanes: int) -> dict[str, Row]:
@@ -90,7 +93,8 @@ def _arithmetic(lanes: int) -> dict[str, Row]:
         "nearest_int": "convert_{T}_rte({a})",
         "abs:float32": "fabs({a})",
         "pow": "pow({a}, {b})",
-        "fma:float32": "fma({a}, {b}, {c})",
+        **{f"{op}:float32": "fma({a}, {b}, {c})" for op in ("fma", "library_fma")},
+        "mad:float32": "mad({a}, {b}, {c})",
         "add_saturating": "add_sat({a}, {b})",
         "barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
         "read_image:float32": "read_imagef({a}, (int2)({b}, {c}))",
@@ -142,6 +146,8 @@ class OpenCL(InstructionSet):
     """With `is_approximate`, division and exp may be off by a few ulps. That is for results kept in 16 bits."""
 
     capability: frozenset[str] = frozenset()
+    traits: Traits = field(default_factory=Traits)
+    is_portable: bool = True  # its kernels may run on any device
     is_approximate: bool = False
     matrix_atoms: Mapping[str, Atom] = field(default_factory=dict)  # by the dtype of their operands
 
@@ -154,16 +160,32 @@ class OpenCL(InstructionSet):
     def approximate(self) -> "OpenCL":
         return replace(self, is_approximate=True)
 
+    def table(self, lanes: int) -> Mapping[str, Row]:
+        return _table(lanes, self.capability, self.is_approximate, self.traits)
+
     def row(self, op: str, variant: str, lanes: int) -> Row | None:
-        table = _table(lanes, self.capability, self.is_approximate)
+        table = self.table(lanes)
         return table.get(f"{op}:{variant}") or table.get(op)
+
+    def multiply_atom(self, dtype: str, fused: bool | None, in_half: bool) -> Atom:
+        """One product at a time, for tensors of `dtype`. `fused` is what the settings state, if they do."""
+        if not is_float(dtype):
+            atom = plain_atom(working_dtype(dtype))
+            return replace(atom, w="int16") if dtype in BYTES else atom  # which holds a weight less its zero point
+        atom = plain_atom("float32", self.traits.fma if fused is None else fused)
+        if atom.op != "fma" and self.traits.mad:
+            atom = Atom("mad", "mad", "float32", "float32")
+        if in_half and self.traits.half:
+            return replace(atom, instruction=f"{atom.instruction} in half", x="float16", w="float16")
+        return replace(atom, op="library_fma") if fused and not self.traits.fma else atom
 
     def type_name(self, kind: Kind) -> str:
         if kind.space == "image":
             return f"{'write' if kind.writable else 'read'}_only image2d_t "
         if kind.space:
             return f"{kind.space} {super().type_name(kind)}"
-        return _TYPES[kind.dtype] + (str(kind.lanes) if kind.lanes > 1 else "")
+        lanes = str(kind.lanes) if kind.lanes > 1 else ""
+        return f"DF_HALF({lanes})" if kind.dtype == "float16" else _TYPES[kind.dtype] + lanes
 
     def fields(self, node: Node) -> dict[str, str]:
         return super().fields(node) | {"S": node.operands[0].kind.space if node.operands else ""}
@@ -182,24 +204,36 @@ class OpenCL(InstructionSet):
     def parameter(self, kind: Kind, name: str, writes: bool, typed: bool) -> str:
         return (f"{kind.space} " if kind.space and not typed else "") + super().parameter(kind, name, writes, typed)
 
+    def function(self, result: Kind, name: str, parameters: Sequence[str], body: str) -> str:
+        forms = [InstructionSet.function(self, result, name, parameters, x) for x in body.split(halves.OTHERWISE)]
+        return f"#ifdef DF_HAS_HALF\n{halves.OTHERWISE.join(forms)}\n#endif" if forms[1:] else forms[0]
+
 
 @functools.cache
-def _table(lanes: int, capability: frozenset[str], is_approximate: bool) -> dict[str, Row]:
-    table = _arithmetic(lanes) | _moves(lanes) | ptx.table(lanes, capability)
+def _table(lanes: int, capability: frozenset[str], is_approximate: bool, traits: Traits) -> dict[str, Row]:
+    table = _arithmetic(lanes) | _moves(lanes)
+    if traits.half:
+        table |= halves.table(lanes, table)
+    if traits.dot and lanes == 1:  # with no dot product, turning a depthwise filter's pixels into words does not pay
+        table |= rows({"pick_bytes": _PICKED_BYTES})
+    table |= ptx.table(lanes, capability)
     table |= {} if capability else rows({"divide:float32": _QUOTIENT})
     return table | ptx.approximations(lanes, capability) if is_approximate and capability else table
 
 
 def opencl(gpu: Gpu) -> OpenCL:
     capability = frozenset(feature for feature in gpu.features if feature.startswith("sm_"))
+    own = traits(gpu)
     return OpenCL(
         name="OpenCL C with inline PTX" if capability else "OpenCL C",
         lanes=4,
         registers=64,
         scalar_rows={},
-        preamble="" if capability else _PORTABLE_PREAMBLE,
+        preamble="" if capability else _PORTABLE_PREAMBLE + halves.PREAMBLE * own.half,
         byte_atom=Atom("dot_bytes", "dp4a" if capability else "dot product", "int8", "int8", k=4),
         features=capability & {"sm_61", "sm_75", "sm_80"},
         capability=capability,
+        traits=own,
+        is_portable=not capability,
         matrix_atoms=ptx.MATRIX_ATOMS if "sm_80" in capability else {},
     )

@@ -57,7 +57,11 @@ target = click.option(
 )
 threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: every usable core]")
 fuse = click.option("--fuse/--no-fuse", default=True, help="--no-fuse gives one kernel for each component.")
-precision = click.option("--precision", type=click.Choice(["f16", "bf16"]), help="Keep float tensors in 16 bits.")
+precision = click.option(
+    "--precision",
+    type=click.Choice(["f16", "f16_relaxed", "bf16"]),
+    help="Keep float tensors in 16 bits. f16_relaxed also lets sums be halves.",
+)
 
 
 def _tuning_choice(context: click.Context, option: click.Parameter, value: Path | bool | None) -> None:
