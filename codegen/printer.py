@@ -172,11 +172,12 @@ class Printer:
     def _helper(self, node: Node, row: Row | None, lanes: int) -> str:
         """A row as a function of its own. With no row, the scalar operation is applied to each lane."""
         variant = _SHORT.get(node.variant, node.variant)
+        spelling = row if row and row.text else self.isa.row(node.op, node.variant, 1)
         parts = [
             row.tag if row else "",
             node.op,
             variant + (f"x{lanes}" if lanes > 1 else ""),
-            *([str(node.n)] if row and "{n}" in row.text else []),
+            *([str(node.n)] if spelling and "{n" in spelling.text else []),
         ]
         if node.op in ("convert", "reinterpret"):
             parts += ["to", _SHORT.get(node.kind.dtype, node.kind.dtype)]
