@@ -23,9 +23,9 @@ ELSEWHERE = {"barrier", "read_image:float32", "write_image", *cpu.UNSEEN}  # whi
 
 
 class Checks(cpu.Checks):
-    def __init__(self, lanes, target="opencl:generic"):
-        super().__init__(isa := instruction_set(named(target)))
-        self.lanes, self.table = lanes, isa.table(lanes)
+    def __init__(self, lanes, isa=None):
+        super().__init__(isa or instruction_set(named("opencl:generic")))
+        self.lanes, self.table = lanes, self.isa.table(lanes)
 
     def has(self, op, variant=""):
         key = next((key for key in (f"{op}:{variant}", op) if key in self.table), None)
@@ -36,23 +36,24 @@ class Checks(cpu.Checks):
         kind = Kind(dtype, 1, "global", written)
         return self.b.declare("pointer", self.b.name("y" if written else "x", kind), kind=kind, n=offset, label="at")
 
-    def results(self, changed=lambda text: text):
-        g, size = df.Graph(), len(self.expected) * SLOT
+    def results(self, changed=lambda text: text, adapted=lambda kernel: kernel, threads=1):
+        """`changed` rewrites each helper, and `adapted` the whole kernel. Several threads share the slots."""
+        g, size = df.Graph(), len(self.expected) * SLOT * threads
         g.output(g.activation(g.input("x", (4,)), "relu"))
         program, printer = df.generate(g, "opencl:generic"), Printer(self.isa, [*self.b.declarations, *self.b.body])
         head = "kernel void rows(global const uchar *x, global uchar *y, global const uchar *weights) {"
-        fill = f"for (int n = 0; n < {size}; n++) y[n] = {FILLER};"
+        fill = f"for (int n = 0; n < {size}; n++) y[n] = {FILLER};" * (threads == 1)
         kernel = replace(
             program.kernels[0],
             symbol="rows",
             prelude=(outline("prelude.cl.j2").render(isa=self.isa), *map(changed, printer.helpers.values())),
             function="\n".join((head, fill, *printer.lines, "}")),
-            global_size=1,
-            local_size=1,
+            global_size=threads,
+            local_size=threads,
         )
         ports = {"inputs": (Port("x", (len(self.data),), "uint8"),), "outputs": (Port("y", (size,), "uint8"),)}
-        results = np.zeros((len(self.expected), SLOT), np.uint8)
-        executable = backends.start(replace(program, kernels=(kernel,), **ports), 1)
+        results = np.zeros((len(self.expected), SLOT * threads), np.uint8)
+        executable = backends.start(replace(program, kernels=(adapted(kernel),), **ports), 1)
         executable.run([np.frombuffer(self.data, np.uint8), results.reshape(-1)])
         return results
 
@@ -133,7 +134,7 @@ def test_every_row_does_what_it_means(lanes):
 @pytest.mark.parametrize("is_native", [False, True])
 @pytest.mark.parametrize("lanes", [1, 3, 4, 16])
 def test_both_forms_of_a_mobile_gpus_rows(lanes, is_native):
-    c, plain = Checks(lanes, "opencl:mali-g78"), Checks(lanes).table
+    c, plain = Checks(lanes, instruction_set(named("opencl:mali-g78"))), Checks(lanes).table
     with np.errstate(all="ignore"):
         half_rows(c)
     byte_rows(c)
