@@ -8,6 +8,7 @@ from dynfuse.codegen.bodies.maps import Sinks
 from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.gpu.buffers import LocalBuffer
+from dynfuse.codegen.gpu.contractions import MatrixPhase
 from dynfuse.codegen.gpu.frame import Area
 from dynfuse.codegen.gpu.memory import DeviceMemory, Mapped, Padded
 from dynfuse.codegen.gpu.phase import Chunk, Phase, Site
@@ -16,7 +17,7 @@ from dynfuse.codegen.gpu.team import Team, tile_at
 from dynfuse.codegen.memory import Stored
 from dynfuse.codegen.tile import Source, Tile, Values
 from dynfuse.ir.index import Index, unravel
-from dynfuse.ir.types import ceil_div
+from dynfuse.ir.types import BYTES, ceil_div
 from dynfuse.ir.units import Unit
 
 
@@ -164,10 +165,15 @@ class Group:
     def _fill_padding(self) -> None:
         is_filled = False
         for producer, buffer in self.buffers.items():
-            reader = self.phases[self.phases.index(producer) + 1]
-            if buffer.pitch > buffer.width or any(slide.is_padded for slide in reader.stage.slides or ()):
+            number = self.phases.index(producer)
+            reader, lanes = self.phases[number + 1], self.plan.items[number].lanes
+            # Tensor cores give the spare bytes of a pixel weights of zero.
+            has_gaps = buffer.pitch > buffer.width and lanes != buffer.pitch
+            if has_gaps and not (isinstance(reader, MatrixPhase) and buffer.encoding.dtype in BYTES):
                 buffer.fill(padding_of(reader.heavy))
                 is_filled = True
+            elif reader.frame.has_windows and reader.slides:
+                buffer.pad(padding_of(reader.heavy), reader.slides)
         if is_filled:
             self.team.barrier()
 

@@ -29,7 +29,7 @@ MOST_SUMS = 64  # of a thread
 class MapPhase(Phase):
     """Maps at the head of a unit, or just a copy."""
 
-    unrolled_rounds = 2
+    unrolled_rounds = 4
 
     @cached_property
     def _is_planar(self) -> bool:

@@ -1,6 +1,7 @@
 """A work-group's threads, and what they do together."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.mma import WARP
@@ -43,7 +44,11 @@ class Team:
     def share(self, count: int, together: int = 1, unroll: int = 1) -> Iterator[Index]:
         """Deals out `count` items in rounds, each to `together` threads."""
         workers = self.threads // together
-        for turn in self.b.loop("round", 0, ceil_div(count, workers), unroll=unroll):
+        whole = count // workers if unroll > 1 else 0  # in a loop with no condition, so that they may share loads
+        rounds = (
+            self.b.loop("round", *span, unroll=unroll) for span in ((0, whole), (whole, ceil_div(count, workers)))
+        )
+        for turn in chain(*rounds):
             item = turn * workers + self.thread // together
             for _ in self.b.provided(count - 1 - item):
                 yield item.within(0, count - 1)
