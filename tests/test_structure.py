@@ -79,6 +79,15 @@ def test_bytes_are_stored_rather_than_the_floats_that_they_stand_for():
     assert y.type.size <= df.generate(g, "avx512").arena_bytes < 2 * y.type.size
 
 
+def test_a_widening_map_that_moved_to_its_reader_may_lie_before_a_shortcut():
+    g = Example()
+    narrow = g.pool2d(g.given(integers(0, (1, 8, 8, 16), "uint8"), df.Quant(0.1, 3)), "max", 2)
+    wide, shortcut = g.dequantize(narrow), g.conv2d(g.given(floats(1, (1, 4, 4, 16))), floats(2, (16, 1, 1, 16)))
+    gated = wide * g.dequantize(g.pool2d(narrow, "max", 4))
+    g.output(g.conv2d(gated, floats(3, (16, 1, 1, 16))) + shortcut)
+    check(g, "cpu", fuse=True)
+
+
 def dense_convolutions():
     g = Example()
     for seed, (shape, outputs, padding) in enumerate((((2, 7, 9, 17), 35, "same"), ((1, 16, 12, 16), 16, "valid"))):
