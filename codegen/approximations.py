@@ -6,9 +6,12 @@ The polynomials are minimax fits over the stated ranges, lowest power first. doc
 import math
 from collections.abc import Sequence
 
+from dynfuse.codegen.storage import assembled
 from dynfuse.codegen.values import Value, arithmetic, as_bits, as_float, clip, convert, multiply_add, where
 
 _EXPM1 = (0.5, 0.16666577, 0.0416664649, 0.00836318153, 0.0013933651)  # (expm1(r) - r) / r**2, for |r| <= ln(2) / 2
+_ENTRIES = 8  # in a table of powers of two; sixteen would shorten no series, and some of them round badly
+_SHORT_EXPM1 = (0.50006471, 0.16668231)  # as _EXPM1, for |r| <= ln(2) / 2 / _ENTRIES
 _ERFC = (  # erfc(x) * exp(x**2) / t with t = 1 / (1 + x / 2), for 0 <= x <= 10.2
     *(0.282087574, 0.282348939, 0.243345033, 0.20152379, -0.0233705731),
     *(0.272607628, -0.481799203, 0.281673759, -0.058416981),
@@ -18,6 +21,8 @@ _ERF = (1.12837916, -0.376126038, 0.112831428, -0.0268221087, 0.00508744003, -0.
 _LOG_ERFC = (-1.12853202, -0.635658183, -0.105341511, 0.022941281, -0.00323102131, 0.000215940433)
 _LN2_HIGH = 0.693359375  # short, so that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_POWERS = -127 * math.log(2), 128 * math.log(2)
+_LOGISTIC = "logistic"
 _WHOLE = 1.5 * 2**23  # adding this rounds to an integer, which the sum's low bits then hold
 
 
@@ -51,27 +56,44 @@ def exp(x: Value) -> Value:
 
 
 def _exp_factors(x: Value, sign: int) -> tuple[Value, Value]:
-    """Two factors of exp(sign * x), for a power from -88 to 88.7. At those ends the second is zero and infinite.
+    """Two factors of exp(sign * x), for a power within _POWERS. At those ends the second is zero and infinite.
 
-    This is cheaper than `exp`, whose results must reach the very ends of the float range.
+    This is cheaper than `exp`, whose results must reach the very ends of the float range. Where one register can
+    hold a table of 2 ** (n / _ENTRIES), the series has less to do, and is half as long.
     """
-    shifted = multiply_add(x, sign / math.log(2), _WHOLE + 127)
-    n = shifted - (_WHOLE + 127)
+    entries = _ENTRIES if x.lanes >= _ENTRIES and x.builder.has("permute", x) else 1
+    whole, place = _WHOLE / entries + 127, 24 - entries.bit_length()
+    shifted = multiply_add(x, sign / math.log(2), whole)
+    n = shifted - whole
     r = multiply_add(n, -sign * _LN2_LOW, multiply_add(n, -sign * _LN2_HIGH, x))
-    series = [coefficient * sign**power for power, coefficient in enumerate((1.0, 1.0, *_EXPM1))]
-    return _polynomial(r, series), as_float(as_bits(shifted) << 23)
+    series = [c * sign**power for power, c in enumerate((1.0, 1.0, *(_SHORT_EXPM1 if entries > 1 else _EXPM1)))]
+    bits = as_bits(shifted) << place
+    if entries > 1:  # the shift leaves a straight line between powers of two, and the table bends it
+        bends = (round(2 ** (23 + at / entries)) - 2**23 - (at << place) for at in range(entries))
+        table = assembled([x.builder.literal(bend, "int32") for bend in bends] * (x.lanes // entries), x.lanes)
+        bits += x.builder.op("permute", table, as_bits(shifted))
+    return _polynomial(r, series), as_float(bits)
 
 
 def exp_of_negative(x: Value) -> Value:
     if x.builder.has("exp", x):
         return x.builder.op("exp", x)
-    return arithmetic("mul", *_exp_factors(clip(x, -88.0, None), 1))
+    return arithmetic("mul", *_exp_factors(clip(x, _POWERS[0], None), 1))
 
 
 def sigmoid(x: Value) -> Value:
     if x.builder.has("exp", x):
-        return 1.0 / (1.0 + x.builder.op("exp", -x))
-    return 1.0 / multiply_add(*_exp_factors(clip(x, -88.7, 88.0), -1), 1.0)
+        return (1.0 / (1.0 + x.builder.op("exp", -x))).named(_LOGISTIC)
+    return (1.0 / multiply_add(*_exp_factors(clip(x, -_POWERS[1], -_POWERS[0]), -1), 1.0)).named(_LOGISTIC)
+
+
+def gated_by_division(x: Value) -> Value:
+    """y * sigmoid(z) -> y / (1 + exp(-z)), which saves a multiply and its rounding. Other values stay as they are."""
+    if x.op == "mul" and x.lanes > 1 and not x.builder.isa.is_opencl:
+        for y, gate in (x.inputs, x.inputs[::-1]):
+            if gate.op == "divide" and gate.label == _LOGISTIC:
+                return y / gate.inputs[1]
+    return x
 
 
 def expm1(x: Value) -> Value:

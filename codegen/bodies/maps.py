@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from dynfuse.codegen.approximations import gated_by_division
 from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.tile import Cell, Sink, Tile, Values
@@ -36,5 +37,5 @@ def mapped(memory: Memory, stage: Stage, cell: Cell, known: Mapping[Tensor, Valu
             for x in tensor.inputs
         ]
         result = tensor.component.formula(m, tensor.input_types, *operands)
-        values[tensor] = m.convert(result, working_dtype(tensor.dtype))
+        values[tensor] = gated_by_division(m.convert(result, working_dtype(tensor.dtype)))
     return values
