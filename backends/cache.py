@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
 MAX_BYTES = 2 << 30
@@ -34,10 +35,10 @@ def key(kind: str, *parts: str | bytes) -> str:
     return f"{kind}-{digest.hexdigest()}"
 
 
-def load(name: str) -> bytes | None:
+def load(name: str) -> memoryview | None:
     try:
         path = folder() / name
-        entry = path.read_bytes()
+        entry = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, so a large entry takes few faults
     except OSError:
         return None
     data = entry[:-_CHECKSUM_BYTES]
@@ -64,10 +65,9 @@ def store(name: str, data: bytes) -> None:
 
 
 def remember(name: str, make: Callable[[], bytes]) -> bytes:
-    data = load(name)
-    if data is None:
-        data = make()
-        store(name, data)
+    if (saved := load(name)) is not None:
+        return bytes(saved)
+    store(name, data := make())
     return data
 
 
@@ -125,7 +125,7 @@ def folder_for(holder: object) -> Path:
     return path
 
 
-def _checksum(name: str, data: bytes) -> bytes:
+def _checksum(name: str, data: bytes | memoryview) -> bytes:
     return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES)
 
 

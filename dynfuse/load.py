@@ -1,6 +1,7 @@
 """`load`: a model file as a graph. A file that the cache knows is not parsed until its graph is needed."""
 
 import copy
+import hashlib
 import importlib
 import os
 import pickle
@@ -114,8 +115,12 @@ class Source:
             raise Error(f"{self.label}: there is not enough memory for its weights and constants") from None
 
     @cached_property
+    def sha256(self) -> str | None:
+        return hashlib.sha256(self.data).hexdigest() if isinstance(self.data, bytes) else None
+
+    @property
     def digest(self) -> str | None:
-        return cache.key(self.format, self.data) if isinstance(self.data, bytes) else None
+        return self.sha256 and cache.key(self.format, self.sha256)
 
     @cached_property
     def file(self) -> ModelFile:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from dynfuse.explain import Explanation
     from dynfuse.load import LoadedGraph
 
+_SIZE_BYTES = 8
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -108,16 +110,27 @@ class Recipe:
             identity = (self.fingerprint, shapes, options, _described(machine), np.__version__)
             name = cache.key("program", generator_version(), repr(identity))
             if saved := cache.load(name):
-                known: Program = pickle.loads(saved)
-                return known
+                return _unpacked(saved)
         if shapes is None and not self.graph.is_static:
             return None
         from dynfuse.pipeline import build_program  # slow to import, and a warm start has no need of it
 
         program = build_program(self.graph if shapes is None else self.graph.specialised(shapes), machine, options)
         if name:
-            cache.store(name, pickle.dumps(program, pickle.HIGHEST_PROTOCOL))
+            cache.store(name, _packed(program))
         return program
+
+
+def _packed(program: Program) -> bytes:
+    """The weights come first and as they are, so that reading them back takes no copy."""
+    rest = pickle.dumps(replace(program, weights=program.weights[:0]), pickle.HIGHEST_PROTOCOL)
+    return b"".join((program.weights.data, rest, program.weights.nbytes.to_bytes(_SIZE_BYTES)))
+
+
+def _unpacked(entry: memoryview) -> Program:
+    size = int.from_bytes(entry[-_SIZE_BYTES:])
+    rest: Program = pickle.loads(entry[size:])
+    return replace(rest, weights=np.frombuffer(entry[:size], np.uint8))
 
 
 def _described(machine: Machine) -> list[object]:
@@ -135,5 +148,7 @@ def generator_version() -> str:
     for root in [package] if package == beside else [package, *(beside / x for x in ("ir", "fusion", "codegen"))]:
         for folder, folders, files in os.walk(root):
             folders[:] = sorted(set(folders) - {"__pycache__"})
-            contents += [Path(folder, file).read_bytes() for file in sorted(files) if not file.startswith(".")]
+            for name in sorted(name for name in files if not name.startswith(".")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    contents.append(file.read())
     return cache.key("generator", *contents)

@@ -3,7 +3,6 @@
 Every version that was ever written must keep opening. A file may come from anyone, so nothing in it is trusted.
 """
 
-import hashlib
 import json
 import os
 import tempfile
@@ -123,8 +122,8 @@ class Tunings:
 
 
 def model_sha256(graph: "LoadedGraph") -> str:
-    assert isinstance(graph.source.data, bytes)
-    return hashlib.sha256(graph.source.data).hexdigest()
+    assert graph.source.sha256
+    return graph.source.sha256
 
 
 def device_name(machine: Machine) -> str:
