@@ -6,6 +6,8 @@ from functools import cached_property, partial
 import numpy as np
 
 from dynfuse.api import compile
+from dynfuse.codegen.isa import amx, instruction_set
+from dynfuse.codegen.isa.table import Atom
 from dynfuse.ir.graph import Graph
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.program import Argument, Kernel, Port, Program, Report
@@ -62,6 +64,15 @@ void peak(void *const *tensors, const void *weights, void *scratch, const int32_
         ((float *)tensors[2])[row] = ({total})[0];
     }}
 }}"""
+_TILE_STEPS = 2000
+_TILES = """void peak(void *const *tensors, const void *weights, void *scratch, const int32_t window[4]) {{
+    static const uint8_t shapes[64] = {{{shapes}}};
+    __asm__ volatile("ldtilecfg %0" :: "m"(shapes));
+    __asm__ volatile("{loads}" :: "r"(tensors[0]), "r"(64LL) : "memory");
+    for (long step = 0; step < (window[1] - window[0]) * *(const int32_t *)tensors[1]; step++)
+        __asm__ volatile("{multiplies}");
+    __asm__ volatile("tilerelease");
+}}"""
 _OPENCL = """kernel void peak(
     global const float4 *data, global const int *size, global float *out, global uchar *w) {{
     int item = get_global_id(0), items = get_global_size(0);
@@ -106,6 +117,8 @@ class Peaks:
         return [x for x in _MULTIPLIES if x.feature in self._program.required_features] or [_PORTABLE]
 
     def _cpu_multiplies(self, dtype: str) -> float:
+        if atom := next((x for x in instruction_set(self._program.machine).tile_atoms if x.w == dtype), None):
+            return self._tile_multiplies(atom)
         row = next((x for x in self._instructions if x.dtype == dtype), None)
         if row is None:
             return self.multiplies_per_second("float32")
@@ -117,6 +130,16 @@ class Peaks:
         loop = "for (int step = 0; step < size[1]; step++)"
         source = _source(_C, count, loop, step, element="float", vector_bytes=row.vector_bytes)
         return self._items * _STEPS * count * row.multiplies / self._least_seconds(source, 1024, 0, _STEPS)
+
+    def _tile_multiplies(self, atom: Atom) -> float:
+        """Six tiles of sums, and one for each operand."""
+        source = _TILES.format(
+            shapes=", ".join(map(str, amx.configuration(dict.fromkeys(range(8), (amx.TILE_ROWS, amx.TILE_WORDS))))),
+            loads="; ".join(f"tileloadd (%0,%1), %%tmm{tile}" for tile in (6, 7)),
+            multiplies="; ".join(f"{atom.instruction} %tmm7, %tmm6, %tmm{tile}" for tile in range(6)),
+        )
+        each = amx.TILE_ROWS * amx.TILE_WORDS**2 * atom.k
+        return self._items * _TILE_STEPS * 6 * each / self._least_seconds(source, 1024, _TILE_STEPS, 0)
 
     def _cpu_reading(self, size: int) -> float:
         vector_bytes = max(x.vector_bytes for x in self._instructions)
