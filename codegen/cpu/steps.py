@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -39,6 +39,7 @@ class Band:
     image: Index
     rows: Range
     sinks: Sinks
+    before_tile: Callable[[], None] = lambda: None
 
 
 @dataclass(eq=False)
@@ -140,6 +141,7 @@ class Step(ABC):
         """Each tile's row, first column and pixels."""
         for y, length in self._rows(band):
             for x, count in band.memory.b.tiles("x", length, self.pixels):
+                band.before_tile()
                 yield y, x, [self.frame.pixel(self.stage.shape, band.image, y, x + p) for p in range(count)]
 
     def _finish(self, band: Band, tile: Tile, results: Values) -> None:

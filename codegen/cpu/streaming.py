@@ -3,11 +3,13 @@
 A step and the channelwise steps after it form a segment, which works through its channels a chunk at a time.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from dynfuse.codegen.bodies.maps import Sinks
+from dynfuse.codegen.cpu.lookahead import Lookahead
 from dynfuse.codegen.cpu.steps import Band, Range, Step
 from dynfuse.codegen.cpu.work import THREAD_WEIGHTS, Work
 from dynfuse.codegen.drafts import bytes_of_tensors
@@ -71,6 +73,11 @@ class Stream:
             if step.ring:
                 rows = max(1, min(step.ring.rows.span(rows) - step.ring.rows.before * at_edge, step.ring.rows.input))
         return needed
+
+    def _fresh_rows(self, step: Step) -> int:
+        """How many it makes in each pass but the first."""
+        later = self.steps[self.steps.index(step) + 1 :]
+        return self.rows_per_pass * math.prod(x.ring.rows.stride for x in later if x.ring)
 
     def _carries_rows(self, step: Step, rows_per_pass: int) -> bool:
         return bool(step.ring and rows_per_pass < self.height and step.ring.rows.span() > step.ring.rows.stride)
@@ -164,12 +171,17 @@ class Stream:
                 buffer.place(b.name("(char *)scratch", Kind("uint8")), offset)
                 offset += buffer.nbytes
         first, end = self.work.bounds(b, 0)
+        self._lookahead = Lookahead(self.steps, self.layout)
         for image in b.loop("image", first // self.height, (end - 1) // self.height + 1):
             top = b.let("top", clamp(first - image * self.height, 0, self.height - 1))
             bottom = b.let("bottom", clamp(end - image * self.height, 1, self.height))
             for y in b.loop("pass_top", top - top % self.row_multiple, bottom, self.rows_per_pass):
                 pass_end = b.let("pass_end", minimum(y + self.rows_per_pass, bottom))
                 ranges = dict(self._ranges(memory, top, maximum(y, top) if self.row_multiple > 1 else y, pass_end))
+                if self.rows_per_pass < self.height:
+                    head = self.steps[0]
+                    following = minimum(ranges[head][1], self.frame.extent(head.stage.shape)[0] - 1)
+                    self._lookahead.start(memory, image, following, self._fresh_rows(head))
                 for segment in self.segments:
                     self._emit_segment(memory, segment, image, ranges)
 
@@ -196,7 +208,11 @@ class Stream:
                 step.ring.first_channel = chunk[0] if step.ring.channels < step.ring.type.shape[-1] else Index()
             for step in segment:
                 memory.b.comment(", ".join(x.component.kind for x in step.stage.tensors if x.component))
-                step.emit(Band(memory, image, ranges[step], self._sinks(memory, step)), chunk)
+                band = Band(memory, image, ranges[step], self._sinks(memory, step))
+                if step is self._lookahead.carrier and self.rows_per_pass < self.height:
+                    tiles = self._fresh_rows(step) * ceil_div(step.width, step.pixels) * step.blocks
+                    band.before_tile = partial(self._lookahead.advance, tiles)
+                step.emit(band, chunk)
 
     def _sinks(self, memory: Memory, step: Step) -> Sinks:
         sinks: Sinks = [(x, Stored(memory, x)) for x in step.stage.tensors if x in self.unit.stored]
