@@ -26,7 +26,7 @@ def compile(
 ) -> Model:
     """Generate a graph's kernels and build them. A graph with dynamic dimensions is built when each shape first comes.
 
-    `threads` is every core that the process may use, unless given. `precision` is None, "f16" or "bf16".
+    `threads` is every core that the process may use, unless given. `precision` is None, "f16", "f16_relaxed" or "bf16".
     `fuse=False` gives one kernel for each component. `settings` and `cut_after` steer components by name.
     `tuning` is a file from `dynfuse tune`, True to look for one, or False to use none.
     """

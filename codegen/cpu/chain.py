@@ -90,11 +90,11 @@ class Chain:
         dtype, columns = heavy.inputs[0].dtype, stage.slides[1]
         rounded = is_float(dtype) and (wished.fast_mode or self.options.precision == "bf16")
         dot = isa.byte_atom if dtype in BYTES else isa.bfloat16_atom if rounded else None
-        in_halves = dtype == "float16" or (dtype == "float32" and self.options.precision == "f16")
+        in_halves = dtype == "float16" or (dtype == "float32" and self.options.float_storage == "float16")
         if in_halves and wished.relaxed and not depthwise and isa.row(HALVES.op, "", isa.lanes):
             dot = HALVES
         if dot and has_packed_weights(heavy):
-            groups = getattr(heavy.component, "groups", 1)
+            groups = heavy.groups
             if depthwise:
                 aligned = (wished.pixels or dot.k) * columns.stride % dot.k == 0
                 usable = aligned and not dot.planar and columns.size <= WIDEST_UNROLLED
@@ -116,7 +116,7 @@ class Chain:
                 return "a reduction makes one pixel at a time, and a stencil's ring takes several"
             if is_spread(reader.heavy):
                 return "a depth multiplier reads each channel into several lanes"
-            groups = getattr(producer.stage.heavy and producer.heavy.component, "groups", 1)
+            groups = producer.stage.tensors[0].groups
             if groups > 1 and producer.channels // groups % producer.lanes:
                 return "its groups do not fill whole vectors"
         elif math.prod(reader.feed.type.shape[:-1]) != math.prod(reader.stage.shape[:-1]) and self.frame.width:
@@ -137,7 +137,7 @@ class Chain:
         assert atom
         if math.prod(feed.type.shape[:-1]) != math.prod(step.stage.shape[:-1]) and self.frame.width:
             return True
-        depth = feed.type.shape[-1] // getattr(step.heavy.component, "groups", 1)
+        depth = feed.type.shape[-1] // step.heavy.groups
         return side_by_side and encoding == operand_encoding(atom, feed.dtype) and depth % atom.k == 0
 
     def _ring(self, producer: Step, reader: Step) -> Ring:
@@ -163,7 +163,7 @@ class Chain:
         elif self._passes_quads(producer, reader):
             ring = QuadRing(*common, channels=channels)
         else:
-            ungrouped = getattr(reader.heavy.component, "groups", 1) == 1 and columns.dilation == 1
+            ungrouped = reader.heavy.groups == 1 and columns.dilation == 1
             whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
             ring = PixelRing(*common, channels=channels, whole_rows=whole_rows or isinstance(reader, DotStep))
             if isinstance(producer, MapStep) and channels % producer.lanes and ring.pitch == channels:
@@ -181,7 +181,7 @@ class Chain:
             and reader.atom.k == 4
             and self.layout.isa.row("order_bytes", "int32", reader.lanes)
             and all(slide.is_point and not slide.is_padded for slide in slides)
-            and getattr(reader.heavy.component, "groups", 1) == 1
+            and reader.heavy.groups == 1
             and not (producer.wishes.pixels or reader.wishes.pixels)
         )
 
@@ -195,7 +195,7 @@ class Chain:
         )
 
     def _comes_in_planes(self, producer: Step, reader: Step) -> bool:
-        images, groups = _images(producer.stage), getattr(reader.heavy.component, "groups", 1)
+        images, groups = _images(producer.stage), reader.heavy.groups
         whole_words = groups == 1 or (reader.atom and producer.channels // groups % reader.atom.k == 0)
         in_planes = all(self.layout.stride(x, -2) == 1 and self.layout.stride(x, -1) != 1 for x in images)
         return bool(images and whole_words and in_planes and producer.width > 1)
