@@ -105,7 +105,8 @@ class Model:
         """Write these kernels as a C project that needs no Python. Every symbol starts with `prefix`."""
         from dynfuse.export import export
 
-        export(self.program, folder, prefix=prefix, embed_weights=embed_weights)
+        fallback = self._source.fallback(self.program) if isinstance(self._source, Recipe) else None
+        export(self.program, folder, prefix=prefix, embed_weights=embed_weights, fallback=fallback)
 
     @property
     def program(self) -> Program:

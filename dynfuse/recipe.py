@@ -64,8 +64,13 @@ class Recipe:
         return host.cpu() if self.target == "cpu" else named(self.target)
 
     def present_machine(self) -> Machine:
-        """Fitted to the OpenCL device, if the target is one."""
+        """Fitted to the OpenCL device, if the target is one, and without AMX if Linux refuses it."""
+        from dynfuse.codegen.targets import fallback
+
         machine = self.machine()
+        if (plainer := fallback(machine)) and host.is_refused(machine.features):
+            warnings.warn(f"Linux does not let this process use AMX, so the target is {plainer.name!r}", stacklevel=1)
+            return plainer
         if not isinstance(machine, Gpu):
             return machine
         from dynfuse.backends.opencl_device import chosen_device
@@ -96,6 +101,13 @@ class Recipe:
         results = list(self.tunings.results(graph))
         subject = Subject.of(graph, shapes, machine, self.options.precision) if results else None
         return next((result for result in results if result.subject == subject), None)
+
+    def fallback(self, program: Program) -> Program | None:
+        """What an export of `program` runs where it may not use AMX."""
+        from dynfuse.codegen.targets import fallback
+
+        machine, shapes = fallback(program.machine), {port.name: port.type.shape for port in program.inputs}
+        return self._generated(machine, shapes, self.options) if machine else None
 
     def explained(self, program: Program) -> "Explanation":
         from dynfuse.explain import Explanation

@@ -129,7 +129,7 @@ def model_sha256(graph: "LoadedGraph") -> str:
 def device_name(machine: Machine) -> str:
     if isinstance(machine, Gpu):
         return f"opencl {machine.name}"
-    features = (name for name in _FEATURES.split() if name in machine.features)
+    features = (name for name in (*_FEATURES.split(), "amx_tile") if name in machine.features)  # "cpu" has no tiles
     return " ".join((machine.architecture, *features, f"L1={machine.l1_bytes >> 10}K L2={machine.l2_bytes >> 10}K"))
 
 

@@ -124,6 +124,8 @@ static void df_start_workers(df_pool *pool) {
 #ifndef _WIN32
     sigset_t all, callers; /* signals are the host program's business */
     sigfillset(&all);
+    /* But for a thread's own faults: blocked, they would end the process without calling its handlers. */
+    sigdelset(&all, SIGILL), sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS), sigdelset(&all, SIGFPE);
     pthread_sigmask(SIG_SETMASK, &all, &callers);
 #endif
     for (pool->started = 1; pool->started < pool->threads; pool->started++) {

@@ -33,7 +33,8 @@ from dynfuse.ir.window import Slide
 
 WORTHWHILE = 0.8  # of the vector units' cycles: their model has been measured, and this one has not
 RELOAD_CYCLES = 0.5  # to load a vector of sums and add its bias
-PIXEL_CYCLES = 8  # to lay out a pixel that has less than a vector of channels, which may come in planes
+ORDERING_CYCLES = 0.5  # for each vector of the input, to store it with a pixel's channels in order
+TURNING_CYCLES = 2  # for each element of an input that comes in planes
 AMPLE_PIXELS = 224  # in a pass: more would save less than their larger rings cost
 TALLEST_HELD = 32  # rows of a narrow image that its ring holds whole, so that a strip can take several
 FINISHED_PIXELS = 4  # in a tile of the output stage
@@ -69,47 +70,33 @@ class Strip(NamedTuple):
     tile_x: Index
 
 
-class TileRing(PixelRing):
-    """A ring that tiles are loaded from or stored to."""
-
-    @property
-    def pitches(self) -> Pitches:
-        can_be_whole = self.rows.input <= TALLEST_HELD and replace(self, depth=self.rows.input)._holds_image
-        return Pitches(self.pitch, self._row_pitch if can_be_whole else None)
-
-    def address(self, position: Position) -> Value:
-        return self.pointer.builder.address(self.pointer, self._offset(Cell(position, 1, 1)))
-
-
 @dataclass(eq=False)
 class AmxStep(ContractionStep):
     in_memory: Pitches | None = None  # unless the feed's pixels are unevenly spaced there
     configures: bool = True  # in each pass, because another step shapes the tiles differently
 
     @property
-    def _depth(self) -> int:
-        return self.heavy.inputs[0].type.shape[-1] // self._groups
-
-    @property
     def _pitches(self) -> Pitches:
-        if isinstance(self.ring, TileRing):
-            return self.ring.pitches
-        return self.in_memory or Pitches(round_up(self._depth, self.atom.k))
+        if ring := self.ring:
+            can_be_whole = ring.rows.input <= TALLEST_HELD and ring.can_hold_image
+            pixel = ring.pitch if isinstance(ring, PixelRing) else ring.k  # a single plane
+            return Pitches(pixel, ring.row_bytes // ring.encoding.size if can_be_whole else None)
+        return self.in_memory or Pitches(round_up(self.heavy.depth, self.atom.k))
 
     @cached_property
     def _row_run_pitch(self) -> int | None:
         """The pitch, if a window's row is one run and takes fewer loads that way."""
         assert self.stage.slides
-        columns, pitch, k = self.stage.slides[1], self._pitches.pixel, self.atom.k
-        if self._groups > 1 or columns.dilation > 1 or pitch not in (self._depth, round_up(self._depth, k)):
+        columns, pitch, depth, k = self.stage.slides[1], self._pitches.pixel, self.heavy.depth, self.atom.k
+        if self.heavy.groups > 1 or columns.dilation > 1 or pitch not in (depth, round_up(depth, k)):
             return None
-        whole, apart = (Spans.of(ceil_div(length, k), self.atom) for length in (pitch * columns.size, self._depth))
+        whole, apart = (Spans.of(ceil_div(length, k), self.atom) for length in (pitch * columns.size, depth))
         return pitch if whole.count < apart.count * columns.size else None
 
     @cached_property
     def _spans(self) -> Spans:
         assert self.stage.slides
-        length = self._row_run_pitch * self.stage.slides[1].size if self._row_run_pitch else self._depth
+        length = self._row_run_pitch * self.stage.slides[1].size if self._row_run_pitch else self.heavy.depth
         return Spans.of(ceil_div(length, self.atom.k), self.atom)
 
     @cached_property
@@ -140,7 +127,7 @@ class AmxStep(ContractionStep):
         columns = min(self.width, round_up(ceil_div(self.width, per_row), max(multiple, SIDE)))
         self.strips = self._stacked(columns)
         self.pixels = min(self.width, SIDE * columns)
-        self.vectors = min(SIDE, ceil_div(self.channels // self._groups, self.lanes))
+        self.vectors = min(SIDE, ceil_div(self.channels // self.heavy.groups, self.lanes))
         self.size_for(self._height)
 
     def _stacked(self, columns: int) -> Strips:
@@ -162,10 +149,10 @@ class AmxStep(ContractionStep):
         self.excesses = self._buffer((*self.stage.shape[:-1], 1), self.frame, rows)
         vars(self).pop("cycles_per_row", None)  # few rows leave tiles idle
 
-    def _buffer(self, shape: tuple[int, ...], frame: Frame, depth: int) -> TileRing:
+    def _buffer(self, shape: tuple[int, ...], frame: Frame, depth: int) -> PixelRing:
         rows, columns = (Slide(size, size) for size in frame.extent(shape))
         kind, encoding = TensorType(shape, self.atom.sums), Encoding(self.atom.sums)
-        return TileRing(kind, frame, rows, columns, encoding, 1, self.lanes, 0, min(depth, rows.input), shape[-1])
+        return PixelRing(kind, frame, rows, columns, encoding, 1, self.lanes, 0, min(depth, rows.input), shape[-1])
 
     @property
     def buffers(self) -> list[Ring]:
@@ -185,8 +172,10 @@ class AmxStep(ContractionStep):
 
     def _cycles_per_vector(self) -> float:
         rows = min(self.rows_at_once, self._height, ceil_div(AMPLE_PIXELS, self.width))
-        strips, needed = self._strips_in(rows), ceil_div(self.channels // self._groups, self.lanes)
-        cycles = self._groups * sum(count * self._chunk_cycles(strips, size) for count, size in split(needed, SIDE))
+        strips, needed = self._strips_in(rows), ceil_div(self.channels // self.heavy.groups, self.lanes)
+        cycles = self.heavy.groups * sum(
+            count * self._chunk_cycles(strips, size) for count, size in split(needed, SIDE)
+        )
         cycles += self._has_excess * (self._chunk_cycles(strips, 1) + rows * self.width)
         cycles += self.configures * amx.CONFIGURE_LATENCY
         made = rows * self.width * ceil_div(self.channels, self.lanes)
@@ -195,12 +184,14 @@ class AmxStep(ContractionStep):
     def _strips_in(self, rows: int) -> int:
         return ceil_div(rows, self.strips.rows) * self._per_row
 
-    @property
-    def layout_cycles(self) -> float:
+    def layout_cycles(self, layout: Layout) -> float:
         """What a row costs the step before, which has quicker layouts for the vector units."""
-        feed = self.heavy.inputs[0].type
-        pixels = feed.size / feed.shape[-1] / (self.frame.images * self._height)
-        return pixels * (PIXEL_CYCLES if feed.shape[-1] < self.lanes else feed.shape[-1] / self.lanes / 2)
+        feed = image = self.heavy.inputs[0]
+        while image.family == Family.MAP:
+            image = max(image.inputs, key=lambda x: x.type.size)
+        is_turned = layout.stride(image, -1) != 1 and feed.type.shape[-1] > self.atom.k
+        elements = feed.type.size / (self.frame.images * self._height)
+        return elements * (TURNING_CYCLES if is_turned else ORDERING_CYCLES / self.lanes)
 
     def describe(self) -> str:
         strips, words = min(SIDE, self._strips_in(self.rows_at_once)), self._spans.words
@@ -283,7 +274,7 @@ class AmxStep(ContractionStep):
 
         assert self.stage.slides
         stride = self._pitches.pixel * self.stage.slides[1].stride * item_size(self.atom.x)
-        return Rows(self.ring.address if isinstance(self.ring, TileRing) else in_memory, stride)
+        return Rows(self.ring.address if self.ring else in_memory, stride)
 
     def _finish_strip(self, band: Band, number: Index, finisher: Finisher) -> None:
         b, strip, (columns, rows, gap) = band.memory.b, self._strip(band, number), self.strips
@@ -308,7 +299,7 @@ def on_quicker_unit(step: Step, layout: Layout, options: Options) -> Step:
     trial = replace(tiled)  # since both will choose again, when they have rings
     for each in (rival, trial):
         each.choose_tile(1)
-    return tiled if trial.cycles_per_row + trial.layout_cycles < WORTHWHILE * rival.cycles_per_row else step
+    return tiled if trial.cycles_per_row + trial.layout_cycles(layout) < WORTHWHILE * rival.cycles_per_row else step
 
 
 def _tile_atom(step: Step, layout: Layout, options: Options) -> Atom | None:
@@ -317,13 +308,13 @@ def _tile_atom(step: Step, layout: Layout, options: Options) -> Atom | None:
         return None
     if wishes.pixels or wishes.channels or wishes.depth:
         return None
-    feed, groups = heavy.inputs[0], getattr(heavy.component, "groups", 1)
+    feed, groups = heavy.inputs[0], heavy.groups
     if feed.dtype in BYTES:
         atom = atoms[layout.encoding(layout.source_of(feed)).dtype]
         return atom if groups == 1 or weight_excess(heavy, atom) is None else None
     atom = atoms["bfloat16"]
     rounded = is_float(feed.dtype) and (wishes.fast_mode or options.precision == "bf16")
-    return atom if rounded and (groups == 1 or feed.type.shape[-1] // groups % atom.k == 0) else None
+    return atom if rounded and (groups == 1 or heavy.depth % atom.k == 0) else None
 
 
 def _pitches_in_memory(step: Step, layout: Layout) -> Pitches | None:

@@ -9,6 +9,7 @@ from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
 from dynfuse.codegen.bodies.stencils import padding_of
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread
+from dynfuse.codegen.cpu.amx import AmxStep, on_quicker_unit, share_tiles
 from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
@@ -67,6 +68,7 @@ class Chain:
             step.choose_tile(multiple)
             if step.pixels % multiple and step.pixels < step.width:
                 return Declined(f"its tile of {step.pixels} pixels does not fill the next stage's words of {multiple}")
+        share_tiles(steps)
         return steps
 
     def _step(self, stage: Stage) -> Step:
@@ -78,7 +80,8 @@ class Chain:
         atom = self._atom(stage, wished)
         kind = WinogradStep if WinogradStep.suits(stage, atom, wished) else _STEPS[heavy.family]
         kind = DotStep if DotStep.suits(stage, atom, wished, lanes) else kind
-        return kind(stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])
+        step = kind(stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])
+        return on_quicker_unit(step, self.layout, self.options)
 
     def _atom(self, stage: Stage, wished: Wishes) -> Atom | None:
         heavy, isa = stage.heavy, self.layout.isa
@@ -131,6 +134,8 @@ class Chain:
             return True
         if any(slide.is_padded for slide in slides) or is_spread(step.heavy) or isinstance(step, DotStep):
             return False
+        if isinstance(step, AmxStep) and step.in_memory is None:
+            return False
         side_by_side, encoding = self.layout.stride(feed, -1) == 1, self.layout.encoding(self.layout.source_of(feed))
         if isinstance(step, StencilStep):
             return not atom or (atom.k == 1 and side_by_side)
@@ -156,7 +161,7 @@ class Chain:
             ring = LaneRing(*common, channels=channels)
         elif (
             isinstance(producer, MapStep)
-            and type(reader) is ContractionStep
+            and (type(reader) is ContractionStep or (isinstance(reader, AmxStep) and channels <= k))
             and self._comes_in_planes(producer, reader)
         ):
             ring = PlanarRing(*common, channels=channels)
@@ -177,7 +182,7 @@ class Chain:
         slides = reader.stage.slides or ()
         return bool(
             isinstance(producer, StencilStep)
-            and isinstance(reader, ContractionStep)
+            and type(reader) is ContractionStep
             and reader.atom.k == 4
             and self.layout.isa.row("order_bytes", "int32", reader.lanes)
             and all(slide.is_point and not slide.is_padded for slide in slides)

@@ -55,9 +55,17 @@ class Ring(ABC):
         return 1
 
     @property
+    def can_hold_image(self) -> bool:
+        return self.rows.input >= self.rows.before + self.rows.overhang - 2
+
+    @property
     def _holds_image(self) -> bool:
         """Then its padding rows are real ones, and nothing wraps round."""
-        return self.depth >= self.rows.input >= self.rows.before + self.rows.overhang - 2
+        return self.depth >= self.rows.input and self.can_hold_image
+
+    @property
+    def row_bytes(self) -> int:
+        return self._lines.per_slot * self._lines.size
 
     @property
     def _slots(self) -> int:
@@ -120,6 +128,9 @@ class Ring(ABC):
     def _count(self, cell: Cell) -> int:
         """How many of the cell's lanes are moved."""
         return cell.count
+
+    def address(self, position: Position) -> Value:
+        return self.pointer.builder.address(self.pointer, self._offset(Cell(position, 1, 1)))
 
     def load(self, cell: Cell) -> Value:
         value = storage.load(self.pointer, self._offset(cell), self.encoding, cell.lanes, self._count(cell), "x")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from dynfuse.codegen.cpu.amx import tiles_held
 from dynfuse.codegen.cpu.chain import Chain
 from dynfuse.codegen.cpu.enlarging import Enlargement
 from dynfuse.codegen.cpu.flat import Flat
@@ -62,7 +63,8 @@ class CpuScheduler:
         assert not isinstance(plan, Declined)
         is_relaxed = self.options.precision == "bf16" or any(step.wishes.relaxed for step in plan.steps)
         memory = Memory(replace(self.layout, isa=relaxed(self.layout.isa)) if is_relaxed else self.layout, unit.stored)
-        plan.emit(memory)
+        with tiles_held(memory, plan.steps):
+            plan.emit(memory)
         tilings = {step.stage: Tiling(step.describe(), step.atom, step.pixels, step.vectors) for step in plan.steps}
         notes = [note for step in plan.steps for note in self._notes(step)]
         written = draft(unit, memory, tilings, plan.summary(), notes)
