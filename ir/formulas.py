@@ -12,6 +12,11 @@ def hard_sigmoid(m: Maths, x: Operand, a: float, b: float) -> Operand:
     return m.clip(x * a + b, 0.0, 1.0)
 
 
+def hard_swish(m: Maths, x: Operand) -> Operand:
+    raised = m.clip(x, -3, None)  # which also keeps the gate from going below zero
+    return raised * m.clip(raised * (1 / 6) + 0.5, None, 1.0)
+
+
 def _gated(m: Maths, x: Operand, gate: Operand) -> Operand:
     """x * gate, where a closed gate gives zero for an infinite x too."""
     return m.where(gate == 0.0, 0.0, x * gate)
@@ -44,7 +49,7 @@ ACTIVATIONS = {
     "abs": Function(lambda m, x: m.abs(x)),
     "square": Function(lambda m, x: x * x),
     "sqrt": Function(lambda m, x: m.sqrt(x)),
-    "hard_swish": Function(lambda m, x: m.clip(x, -3, None) * hard_sigmoid(m, x, 1 / 6, 0.5)),
+    "hard_swish": Function(hard_swish),
     "swish": Function(lambda m, x, a: _gated(m, x, m.sigmoid(x * a)), {"a": 1.0}),
     "gelu": Function(lambda m, x: _gated(m, x, m.erfc(x * -math.sqrt(0.5)) * 0.5)),
     "gelu_tanh": Function(gelu_tanh),

@@ -69,6 +69,7 @@ class Report:
     notes: tuple[str, ...] = ()
     tiles: tuple[tuple[str, int, int], ...] = ()  # (component, pixels, vectors) for each stage that can be steered
     seams: tuple[str, ...] = ()  # the tensors between its stages, and its last stage's result
+    cycles: tuple[tuple[int, float], ...] = ()  # on a CPU, (threads, what the cost model gives the busiest of them)
 
 
 @dataclass(frozen=True)
