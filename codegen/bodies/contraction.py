@@ -118,9 +118,10 @@ class ContractionBody(WeightedSum):
     ) -> None:
         """Over the whole reduction, or over the `part` (first, count) of the input's channels."""
         first, length = part or (Index(), self.run_length)
-        for y in self.b.loop("tap_y", 0, self.rows.size, unroll=1):
-            for x in self._counted("tap_x", self.runs_per_row, length <= self.atom.k * self.words):
-                self.run(tile, sums, source, (y, x), (first, length), unroll)
+        with self.running(sums) as running:
+            for y in self.b.loop("tap_y", 0, self.rows.size, unroll=1):
+                for x in self._counted("tap_x", self.runs_per_row, length <= self.atom.k * self.words):
+                    self.run(tile, running, source, (y, x), (first, length), unroll)
 
     def run(self, tile: Tile, sums: Sums, source: Source, tap: Tap, part: tuple[Index, int], unroll: int = 1) -> None:
         for done, count in self._loads(ceil_div(part[1], self.atom.k), unroll):
@@ -140,7 +141,12 @@ class ContractionBody(WeightedSum):
         """`count` steps of one run, with x loaded once for all of them."""
         self.prefetch(tap, first, count)
         for done in range(count):
-            self.add_step(tile, sums, source, self._weights(tile[0], tap, first + done), tap, first, count, done)
+            if self.step_lanes == 1 and self.packed and count > 1:  # a channel's steps then lie side by side
+                runs = (self.load_weights(self.weight_index(cell, tap, first)[0], count) for cell in tile[0])
+                weights = [storage.element(run, done) for run in runs]
+            else:
+                weights = self._weights(tile[0], tap, first + done)
+            self.add_step(tile, sums, source, weights, tap, first, count, done)
 
     def prefetch(self, tap: Tap, first: Index, count: int) -> None:
         if self.ahead:
@@ -198,10 +204,12 @@ class ContractionBody(WeightedSum):
             places.append((places[0][0], Index(self.block)))
         return [self.load_weights(row * self.step_lanes + within) for row, within in places]
 
-    def load_weights(self, offset: Index) -> Value:
+    def load_weights(self, offset: Index, steps: int = 0) -> Value:
+        """A vector of channels, or with `steps`, that many of one channel."""
+        lanes, count = (self.words, steps) if steps else (self.lanes, self.lanes)
         if self.atom.k == 1:
-            return storage.load(self._packed_weights, offset, Encoding(self.atom.w), self.lanes, self.lanes, "w")
-        return storage.load_words(self._packed_weights, offset * self.atom.k, self.lanes, self.lanes, "w")
+            return self.memory.load_run(self._packed_weights, offset, Encoding(self.atom.w), lanes, count)
+        return storage.load_words(self._packed_weights, offset * self.atom.k, lanes, count, "w")
 
     def _weight_position(self, cell: Cell, tap: Tap, channel: Index) -> Position:
         own = self.component.weight_position(cell.position[-1], *tap, channel)

@@ -19,7 +19,7 @@ from dynfuse.codegen.gpu.phase import Phase
 from dynfuse.codegen.gpu.stencils import DepthwisePhase, MapPhase, PoolPhase, ResizePhase
 from dynfuse.codegen.isa.opencl import OpenCL
 from dynfuse.codegen.isa.ptx import UNSIGNED_ATOMS
-from dynfuse.codegen.isa.table import Atom, plain_atom
+from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes, wishes
 from dynfuse.ir.components.base import Family
@@ -29,7 +29,7 @@ from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.options import Options
-from dynfuse.ir.types import BYTES, integer_range, is_float, working_dtype
+from dynfuse.ir.types import BYTES, integer_range, is_float
 from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
 
 HALF_RANGE = 2**-14, 65504  # at full precision
@@ -43,11 +43,7 @@ class Routine(NamedTuple):
     phases: tuple[Phase, ...]
     first_chunked: int
     has_tail: bool
-
-    @property
-    def is_portable(self) -> bool:
-        """If so it may run on PoCL, which miscompiles a barrier in a branch, or in a loop that ends without one."""
-        return not self.phases[0].layout.isa.features
+    is_portable: bool  # so it may meet PoCL, which miscompiles a barrier in a branch, or in a loop that ends in none
 
     @property
     def chunked(self) -> tuple[Phase, ...]:
@@ -60,6 +56,11 @@ class Chain:
     layout: Layout
     options: Options
     gpu: Gpu
+
+    @property
+    def isa(self) -> OpenCL:
+        assert isinstance(self.layout.isa, OpenCL)
+        return self.layout.isa
 
     def routines(self) -> list[Routine] | Declined:
         stages = self.unit.stages
@@ -82,7 +83,7 @@ class Chain:
             phases = [self._phase(stage, frame, reads_local=stage is not copy) for stage in (copy, *stages)]
             phases[1].feed = copy.maps[0]
             chains.append(phases)
-        return [routine for phases in chains for routine in _routines(tuple(phases))]
+        return [routine for phases in chains for routine in _routines(tuple(phases), self.isa.is_portable)]
 
     def _obstacle(self, producer: Stage, reader: Stage) -> str | None:
         assert reader.heavy and reader.feed and reader.slides
@@ -122,17 +123,18 @@ class Chain:
             return PoolPhase(*common) if stage.slides else ResizePhase(*common)
         stated = wishes(heavy, self.options, TEXEL)
         wished, dtype = self._completed(heavy, stated), heavy.inputs[0].dtype
-        plain = plain_atom(working_dtype(dtype), wished.fma is not False)
+        rounded = self._rounded_dtype(heavy, stated)
+        are_halves = rounded == "float16" or all(self.layout.encoding(x).dtype == "float16" for x in heavy.inputs[:2])
+        plain = self.isa.multiply_atom(dtype, stated.fma, in_half=stated.relaxed and are_halves)
         dot = self._with_best_sign(self.layout.isa.byte_atom, heavy, reads_local)
         if stage.is_channelwise:
             return DepthwisePhase(*common, wished, dot if self._is_dotted(stage, wished) else plain)
-        rounded = self._rounded_dtype(heavy, stated)
         atom = self._with_best_sign(self._matrix_atom(heavy, stated, rounded), heavy, reads_local)
         if atom and (phase := MatrixPhase(*common, stated, atom)).items():
             return phase
         if rounded == "float16" or heavy.inputs[1].dtype == "float16":
             plain = replace(plain, w="float16")
-        depth, groups = _depth(heavy), getattr(heavy.component, "groups", 1)
+        depth, groups = heavy.depth, heavy.groups
         has_dot = dtype in BYTES and has_packed_weights(heavy) and (depth % 4 == 0 or (depth < 4 and groups == 1))
         return ContractionPhase(*common, wished, dot if has_dot else plain)
 
@@ -159,22 +161,20 @@ class Chain:
         for side, tensor in (("input", x), ("weights", weights), ("output", heavy)):
             problem = dict(stated.images).get(side) and configuration.image_obstacle(self.gpu, tensor.type)
             require(not problem, f"{heavy.name!r} cannot have export_{side}_to_cl_image: {problem}")
-        table = configuration.defaults(self.gpu, heavy, self.layout.float_storage if x.dtype == "float32" else "")
+        storage = self.layout.float_storage if x.dtype == "float32" else ""
+        table = configuration.defaults(self.gpu, heavy, storage, is_fused=len(self.unit.stages) > 1)
         is_fixed = not hardware(self.gpu).searches_tiles and len(self.unit.stages) == 1
         images = {"weights": bool(table.export_weights_to_cl_image) and has_packed_weights(heavy)} | dict(stated.images)
         channels = stated.channels or (TEXEL if images.get("output") else table.n0 if is_fixed else None)
         if images.get("output"):
-            is_whole = (
-                not (channels or 0) % TEXEL
-                and not heavy.type.shape[-1] // getattr(heavy.component, "groups", 1) % TEXEL
-            )
+            is_whole = not (channels or 0) % TEXEL and not heavy.type.shape[-1] // heavy.groups % TEXEL
             require(is_whole, f"{heavy.name!r}: an output image needs n0 and each group to be a multiple of {TEXEL}")
         return replace(
             stated,
             pixels=stated.pixels or (table.m0 if is_fixed else None),
             channels=channels,
             depth=stated.depth or getattr(table, "k0", None),
-            fma=getattr(table, "is_fma_available", None) if stated.fma is None else stated.fma,
+            wide_loads=not hardware(self.gpu).searches_tiles,
             images=tuple(images.items()),
         )
 
@@ -191,21 +191,11 @@ class Chain:
         return "bfloat16" if storage == "bfloat16" or stated.fast_mode else None
 
     def _matrix_atom(self, heavy: Tensor, stated: Wishes, rounded: str | None) -> Atom | None:
-        isa, is_bytes = self.layout.isa, heavy.inputs[0].dtype in BYTES and has_packed_weights(heavy)
-        assert isinstance(isa, OpenCL)
-        atom = isa.matrix_atoms.get("int8" if is_bytes else rounded or "")
-        if (
-            not atom
-            or stated.depth
-            or any(flag for _, flag in stated.images)
-            or getattr(heavy.component, "groups", 1) > 1
-        ):
+        is_bytes = heavy.inputs[0].dtype in BYTES and has_packed_weights(heavy)
+        atom = self.isa.matrix_atoms.get("int8" if is_bytes else rounded or "")
+        if not atom or stated.depth or any(flag for _, flag in stated.images) or heavy.groups > 1:
             return None
-        return atom if piece_words(_depth(heavy), _depth(heavy), 1, atom) else None
-
-
-def _depth(heavy: Tensor) -> int:
-    return heavy.inputs[0].type.shape[-1] // getattr(heavy.component, "groups", 1)
+        return atom if piece_words(heavy.depth, heavy.depth, 1, atom) else None
 
 
 def _reads_only_padding(stage: Stage) -> bool:
@@ -224,9 +214,9 @@ def _has_windows(stages: tuple[Stage, ...]) -> bool:
     return stages[0].is_channelwise or any(stage.has_window for stage in stages[1:])
 
 
-def _routines(phases: tuple[Phase, ...]) -> list[Routine]:
+def _routines(phases: tuple[Phase, ...], is_portable: bool) -> list[Routine]:
     heads = [number for number, phase in enumerate(phases) if number == 0 or not phase.stage.is_channelwise]
-    routines = [Routine(phases, heads[-1], False)]
+    routines = [Routine(phases, heads[-1], False, is_portable)]
     if len(phases) > 1 and heads[-1] == len(phases) - 1 and phases[-1].groups == 1:
-        routines.append(Routine(phases, heads[-2], True))
+        routines.append(Routine(phases, heads[-2], True, is_portable))
     return routines

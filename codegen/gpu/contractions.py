@@ -12,31 +12,16 @@ from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Vector, Work, divides, up
 from dynfuse.codegen.isa.table import Atom
-from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Tile, Values, lane
-from dynfuse.codegen.values import Value
 from dynfuse.ir.index import Index, minimum, unravel
 from dynfuse.ir.types import ceil_div, item_size, round_up
 
 LOADS_IN_FLIGHT = 96  # registers, that unrolling may fill with loads which are yet to arrive
 
 
-class _Body(ContractionBody):
-    memory: DeviceMemory
-
-    def load_weights(self, offset: Index) -> Value:
-        if self.atom.k > 1:
-            return super().load_weights(offset)
-        return self.memory.load_run(self._packed_weights, offset, Encoding(self.atom.w), self.lanes, self.lanes)
-
-
 class ContractionPhase(Phase):
     atom: Atom
     plane_bytes = 16
-
-    @property
-    def depth(self) -> int:
-        return self.heavy.inputs[0].type.shape[-1] // self.groups
 
     @cached_property
     def _is_in_pieces(self) -> bool:
@@ -106,8 +91,9 @@ class ContractionPhase(Phase):
         return self._bodies[site.memory]
 
     def _new_body(self, site: Site) -> ContractionBody:
-        block = round_up(self.channels // self.groups, site.item.lanes)
-        return _Body(site.memory, self.heavy, self.atom, site.item.lanes, block, self._words)
+        is_by_channel = self.wishes.wide_loads and site.item.lanes == 1
+        block = 1 if is_by_channel else round_up(self.channels // self.groups, site.item.lanes)
+        return ContractionBody(site.memory, self.heavy, self.atom, site.item.lanes, block, self._words)
 
     def start(self, site: Site, job: Job) -> Sums:
         b, body = site.team.b, self._body(site)

@@ -80,7 +80,7 @@ class Costs:
         return self.tiling.block if self._is_tail(number) else self.tiling.chunk
 
     def span(self, number: int) -> Numbers:
-        return self.tiling.chunk if self._is_tail(number) else getattr(self.routine.phases[number], "depth", 1)
+        return self.tiling.chunk if self._is_tail(number) else self.routine.phases[number].depth
 
     @cached_property
     def groups(self) -> Numbers:

@@ -123,7 +123,7 @@ class Group:
         sites, area = {}, self.area
         for number, phase in reversed(list(enumerate(self.phases))):
             item, is_tail = self.plan.items[number], self.routine.has_tail and phase is self.phases[-1]
-            span = self.tiling.chunk if is_tail else getattr(phase, "depth", 1)
+            span = self.tiling.chunk if is_tail else phase.depth
             fed = Area(phase.fed_origin(area.origin), tuple(phase.fed_size(area.size)))
             source: Source = Stored(self.memory, phase.stage.tensors[0].inputs[0])
             if number:

@@ -1,5 +1,6 @@
 """A GPU kernel's parameters: tensors, weights, and the images that stand in for either."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ class DeviceMemory(Memory):
             return super().data(array, label, dtype, key)
         texels = ceil_div(array.size, TEXEL) + 4  # a whole vector may be read from the last element
         width = min(texels, WEIGHT_IMAGE_WIDTH if texels <= WEIGHT_IMAGE_WIDTH**2 else self.gpu.max_image[0])
+        for step in (math.prod(array.shape[axis:]) for axis in (1, 2)):  # with a row for each, no coordinate is divided
+            if step % TEXEL == 0 and texels / self.gpu.max_image[1] <= step // TEXEL <= self.gpu.max_image[0]:
+                width = step // TEXEL
         height = ceil_div(texels, width)
         pointer = super().data(np.pad(array.ravel(), (0, width * height * TEXEL - array.size)), label, dtype, key)
         self._add_image(pointer, Image(width, height, pointer.dtype, weights_offset=int(pointer.n)), "the weights")
@@ -98,7 +102,7 @@ class DeviceMemory(Memory):
 
     def load_run(self, pointer: Value, offset: Index, encoding: Encoding, lanes: int, count: int) -> Value:
         if pointer not in self.images:
-            return storage.load(pointer, offset, encoding, lanes, count, "w")
+            return super().load_run(pointer, offset, encoding, lanes, count)
         elements = []
         for at in (offset + number for number in range(count)):
             texel = self.b.op("read_image", *self._texel(pointer, at), kind=Kind("float32", TEXEL), variant="float32")

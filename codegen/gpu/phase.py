@@ -147,7 +147,11 @@ class Phase(ABC):
 
     @property
     def groups(self) -> int:
-        return getattr(self.stage.heavy and self.heavy.component, "groups", 1)
+        return self.stage.tensors[0].groups
+
+    @property
+    def depth(self) -> int:
+        return self.stage.tensors[0].depth
 
     @property
     def extent(self) -> Shape:
@@ -186,7 +190,9 @@ class Phase(ABC):
     @cached_property
     def options(self) -> Item:
         """Every item that it could use, as arrays."""
-        return Item(*np.array(self.items(), np.float32).T)
+        items = self.items()
+        wide = [item for item in items if item.lanes >= 4 and self.wishes.wide_loads]
+        return Item(*np.array(wide or items, np.float32).T)
 
     @abstractmethod
     def items(self) -> list[Item]: ...

@@ -216,6 +216,8 @@ def _table(lanes: int, capability: frozenset[str], is_approximate: bool, traits:
         table |= halves.table(lanes, table)
     if traits.dot and lanes == 1:  # with no dot product, turning a depthwise filter's pixels into words does not pay
         table |= rows({"pick_bytes": _PICKED_BYTES})
+    if not traits.fma:
+        del table["fma:float32"]
     table |= ptx.table(lanes, capability)
     table |= {} if capability else rows({"divide:float32": _QUOTIENT})
     return table | ptx.approximations(lanes, capability) if is_approximate and capability else table
