@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_void_p
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -113,10 +114,10 @@ class OpenCLExecutable(Executable):
         )
         built = {
             options: device.build(sources.joined(kernels), options)
-            for options, kernels in sources.by_options(program.kernels).items()
+            for options, kernels in sources.by_options(program.launches).items()
         }
         weights = program.weights.reshape(-1).view(np.uint8)
-        self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.kernels]
+        self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.launches]
         self._ports = (*program.inputs, *program.outputs)
         # Arrays with no memory to speak of. Copying their description is several times as fast as making one anew.
         byte = cl.Buffer(device.context, _READ_WRITE, 1)
@@ -180,6 +181,8 @@ class OpenCLExecutable(Executable):
 
     @_reporting_errors
     def time_kernels(self, ports: Sequence[Array], repeats: int) -> Array:
+        if self._program.relayed:
+            return self._one_by_one.time_kernels(ports, repeats)
         queue = cl.CommandQueue(self._device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         seconds = np.zeros((repeats, len(self._launches)))
         with self._lock:
@@ -197,6 +200,10 @@ class OpenCLExecutable(Executable):
                 queue.finish()
                 row[:] = [1e-9 * sum(event.profile.end - event.profile.start for event in own) for own in events]
         return seconds
+
+    @functools.cached_property
+    def _one_by_one(self) -> "OpenCLExecutable":
+        return OpenCLExecutable(replace(self._program, relayed=()))
 
     def _admit(self, array: Any, port: Port, others: Sequence[Any]) -> None:
         """Refuse an array that kernels cannot use, or that overlaps `others`."""

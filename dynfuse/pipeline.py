@@ -58,6 +58,7 @@ def build_program(graph: Graph, machine: Machine, options: Options) -> Program:
         checks,
         layout.isa.flags,
         layout.isa.features,
+        scheduler.relayed(kernels, drafts) if isinstance(scheduler, GpuScheduler) else (),
     )
 
 

@@ -124,6 +124,11 @@ class Program:
     checks: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # what a C compiler needs for this instruction set
     required_features: frozenset[str] = frozenset()
+    relayed: tuple[Kernel, ...] = ()  # the same work in fewer launches, where a GPU can run several kernels as one
+
+    @property
+    def launches(self) -> tuple[Kernel, ...]:
+        return self.relayed or self.kernels
 
     @property
     def scratch_bytes(self) -> int:

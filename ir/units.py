@@ -82,12 +82,21 @@ class Declined:
 
 
 @dataclass(frozen=True)
+class Leg:
+    """A GPU kernel as a function, which can share a launch with its neighbours."""
+
+    function: str
+    local_bytes: int
+
+
+@dataclass(frozen=True)
 class Draft:
     """A kernel before the memory plan: its `roots` and `weights` have no addresses yet."""
 
     kernel: Kernel
     roots: Mapping[Tensor, bool]  # the tensor arguments, and whether each is written
     weights: Array
+    leg: Leg | None = None
 
 
 class Estimator(Protocol):

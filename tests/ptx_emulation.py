@@ -5,7 +5,9 @@ from dataclasses import replace
 from unittest import mock
 
 import dynfuse as df
+from dynfuse.codegen.gpu import scheduler
 from dynfuse.codegen.gpu.phase import Phase
+from dynfuse.codegen.gpu.planning import plans
 from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.targets import named
 from dynfuse.ir.index import Index, minimum
@@ -116,4 +118,34 @@ def emulated(graph, **options):
         mock.patch.object(Phase, "resident_job", _job_with_no_idle_warp),
     ):
         program = build_program(graph, H100, Options(**options))
-    return df.Model(replace(program, kernels=tuple(map(_emulated, program.kernels)), required_features=frozenset()))
+    kernels = tuple(map(_emulated, program.kernels))
+    return df.Model(replace(program, kernels=kernels, relayed=(), required_features=frozenset()))
+
+
+def _emulated_relay(kernel):
+    """Its counters lie in the zeros that end its weights."""
+    meanings = {
+        r"\{\.global": f"counters = (ulong)(weights + {kernel.weights_bytes - 8});",
+        "atom.global.inc": "turn = atomic_inc(COUNTER(0)); if (turn == LAST) atomic_xchg(COUNTER(0), 0);",
+        "ld.acquire": "finished = atomic_add(COUNTER(1), 0);",
+        "red.release": "if (atomic_inc(COUNTER(1)) == LAST) atomic_xchg(COUNTER(1), 0);",
+    }
+    function = kernel.function
+    for instruction, meaning in meanings.items():
+        function = re.sub(rf'__asm__( volatile)?\("{instruction}.*', meaning, function)
+    last = re.search(r'"r"\((\d+)\)', kernel.function)[1]
+    macros = f"#define COUNTER(n) ((volatile global int *)counters + n)\n#undef LAST\n#define LAST {last}\n"
+    return replace(_emulated(kernel), function=macros + function)
+
+
+def emulated_relays(graph, **options):
+    """For float32, which has no tensor cores. Only on NVIDIA may threads leave before a barrier, so none is spare."""
+
+    def full(*arguments):
+        return [x._replace(tiling=x.tiling._replace(threads=H100.max_work_group)) for x in plans(*arguments)]
+
+    with mock.patch.object(scheduler, "plans", full):
+        program = build_program(graph, H100, Options(**options))
+    relayed = tuple((_emulated_relay if "relay" in x.symbol else _emulated)(x) for x in program.relayed)
+    kernels = tuple(map(_emulated, program.kernels))
+    return df.Model(replace(program, kernels=kernels, relayed=relayed, required_features=frozenset()))

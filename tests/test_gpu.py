@@ -153,7 +153,7 @@ def test_a_large_block_on_this_gpu(precision, activation):
 @pytest.mark.parametrize("target", [MALI, "opencl:mali-t880", "opencl:adreno-740", NVIDIA, "opencl:t4"])
 def test_kernels_are_opencl_c_1_2(target):
     examples = block("f16"), block(), quantised_block(), squeeze_excite("bf16"), stem("f16")
-    kernels = [kernel for g in examples for kernel in df.generate(g, target, **g.options).kernels]
+    kernels = [kernel for g in examples for kernel in df.generate(g, target, **g.options).launches]
     triple = "spir" if "mali" in target or "adreno" in target else "nvptx64-nvidia-nvcl"
     command = ["clang", "-x", "cl", "-cl-std=CL1.2", "-target", triple, "-fsyntax-only", "-Werror", "-"]
     command += ["-cl-no-stdinc", "-Xclang", "-finclude-default-header"]  # its built-in table lacks some functions

@@ -9,8 +9,9 @@ import numpy as np
 from dynfuse.codegen.bodies.contraction import ContractionBody
 from dynfuse.codegen.bodies.mma import QUAD, QUADS, WARP, MatrixBody, piece_words, steps_of
 from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.gpu.hardware import Numbers
 from dynfuse.codegen.gpu.memory import DeviceMemory
-from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Vector, Work, divides, up
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Phase, Site, Spot, Vector, Work, divides, up
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.tile import Tile, Values, lane
 from dynfuse.ir.index import Index, minimum, unravel

@@ -10,8 +10,8 @@ import numpy as np
 
 from dynfuse.codegen.gpu.buffers import BANK_BYTES
 from dynfuse.codegen.gpu.chain import Routine
-from dynfuse.codegen.gpu.hardware import Hardware
-from dynfuse.codegen.gpu.phase import Item, Numbers, Phase, up
+from dynfuse.codegen.gpu.hardware import Hardware, Numbers
+from dynfuse.codegen.gpu.phase import Item, Phase, up
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.types import item_size
 
@@ -243,8 +243,10 @@ class Costs:
             )
         return fetched
 
-    def total(self, items: Sequence[Item]) -> tuple[Numbers, Tiling]:
-        """The kernel's cycles, and the tiling with just the threads and registers that it needs."""
+    def total(self, items: Sequence[Item]) -> tuple[Numbers, Tiling, Numbers]:
+        """The kernel's cycles, the tiling with just the threads and registers that it needs, and whether it can be a
+        leg of a relay. That has room for one work-group on each unit, and a word of local memory is its own.
+        """
         hw, loads = self.hardware, [self.load(number, item) for number, item in enumerate(items)]
         registers = reduce(np.maximum, (load.registers for load in loads)) + sum(load.kept for load in loads)
         threads = np.minimum(np.maximum.reduce([load.threads for load in loads]), self.tiling.threads)
@@ -262,4 +264,6 @@ class Costs:
         is_possible = np.logical_and.reduce([local_bytes <= self.gpu.local_bytes, *(x.is_possible for x in loads)])
         fitted = self.tiling._replace(threads=threads, registers=self._allowed(resident, threads))
         code = sum(load.code for load in loads)
-        return np.where(is_possible, cycles + hw.start + code * hw.code, np.inf), fitted
+        is_small = (self._wanted(registers) <= hw.leg_registers) & (local_bytes + 64 < self.gpu.local_bytes)
+        is_leg = is_small & (each_unit == 1)
+        return np.where(is_possible, cycles + hw.start + code * hw.code, np.inf), fitted, is_leg

@@ -85,7 +85,10 @@ class Flat:
             lanes = 1 if needs_scalars(self.stage.tensors) else min(8, 16 // max(sizes, default=4))
             self.sweep, _ = map_sweep(self.unit, self.layout, lanes)
         rates = self.hardware.memory_rate * self.gpu.compute_units
-        self.cycles = self.hardware.start + sum(bytes_of_tensors(self.unit, self.layout)) / rates
+        alone = self.hardware.start + sum(bytes_of_tensors(self.unit, self.layout)) / rates
+        self.groups = ceil_div(self._items, self.threads // self.together)
+        self.is_leg = bool(self.hardware.leg_registers) and self.groups <= 2 * self.gpu.compute_units
+        self.cycles = float(self.hardware.share_of_run(alone, self.is_leg))
 
     @property
     def _items(self) -> int:
@@ -98,7 +101,7 @@ class Flat:
 
     def write(self, memory: DeviceMemory) -> Team:
         b, sweep, each = memory.b, self.sweep, self.threads // self.together
-        team = Team(b, self.threads, ceil_div(self._items, each))
+        team = Team(b, self.threads, self.groups)
         if sweep.length == 1:
             number, own = unravel(team.thread, (each, self.together))
         else:

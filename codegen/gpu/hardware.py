@@ -1,9 +1,14 @@
 """What the cost model assumes of a GPU. Times are in cycles, and rates are for one compute unit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from dynfuse.codegen.gpu.configuration import family
 from dynfuse.ir.machine import Gpu
+
+Numbers = Any  # a number, or an array with one for each plan that is being weighed
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Hardware:
     barrier: float
     start: float  # before a kernel does anything
     launch: float  # that the host takes for each kernel
+    leg_registers: int = 0  # for each thread of a relay, or 0 if there are no relays
+    leg_saving: int = 0  # of `start`, for a kernel that is a leg of one
     group_start: float = 500
     dispatch: float = 100
     item_instructions: float = 20  # to find an item's place
@@ -43,6 +50,10 @@ class Hardware:
     alone: float = 1.09  # how much slower a work-group is with no other to fill its waits at barriers
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
+
+    def share_of_run(self, cycles: Numbers, is_leg: Numbers) -> Numbers:
+        """The host launches the next kernels while one runs, so the longer of the two counts most."""
+        return np.where(is_leg, cycles - self.leg_saving, np.maximum(cycles, 0.8 * self.launch + 0.2 * cycles))
 
 
 # Fitted to kernels timed on an H100, by `benchmarks/gpu_costs.py`.
@@ -65,6 +76,8 @@ NVIDIA = Hardware(
     barrier=46.9,
     start=7000,
     launch=9600,
+    leg_registers=128,
+    leg_saving=1500,
     group_start=196,
     dispatch=28.9,
     item_instructions=9.69,
@@ -108,4 +121,6 @@ MOBILE = Hardware(
 
 
 def hardware(gpu: Gpu) -> Hardware:
-    return NVIDIA if family(gpu) == "nvidia" else MOBILE
+    if family(gpu) != "nvidia":
+        return MOBILE
+    return NVIDIA if "sm_75" in gpu.features else replace(NVIDIA, leg_registers=0)

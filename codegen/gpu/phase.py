@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from dynfuse.codegen.gpu.buffers import LocalBuffer
 from dynfuse.codegen.gpu.finishing import Finishing, finishing
 from dynfuse.codegen.gpu.frame import Area, Frame
 from dynfuse.codegen.gpu.gates import shortened
+from dynfuse.codegen.gpu.hardware import Numbers
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.team import Team, tile_at
 from dynfuse.codegen.isa.table import Atom
@@ -29,7 +30,6 @@ from dynfuse.ir.types import Shape, ceil_div, is_float
 from dynfuse.ir.units import Stage, needs_scalars
 from dynfuse.ir.window import Slide
 
-Numbers = Any  # a number, or an array with one for each plan that is being weighed
 Chunk = tuple[Index, int]  # the first channel, and how many
 
 

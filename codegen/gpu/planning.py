@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     routine: Routine
     tiling: Tiling
     items: tuple[Item, ...]
+    is_leg: bool
 
 
 def _sides(length: int, multiple: int = 1) -> list[int]:
@@ -89,13 +90,15 @@ def _tilings(routine: Routine, gpu: Gpu, hardware: Hardware) -> Array:
 def _weighed(routine: Routine, table: Array, gpu: Gpu, hardware: Hardware, traffic: int, count: int) -> list[Plan]:
     costs = Costs(routine, Tiling(*table.T[:, :, None]), gpu, hardware, traffic)
     items = costs.best_items()
-    cycles, fitted = costs.total(items)
+    alone, fitted, is_leg = costs.total(items)
+    cycles = hardware.share_of_run(alone, is_leg)
     return [
         Plan(
             float(cycles[row, 0]),
             routine,
             Tiling(*(int(field[row, 0]) for field in fitted)),
             tuple(Item(*(int(field[row, 0]) for field in item)) for item in items),
+            bool(is_leg[row, 0]),
         )
         for row in np.argsort(cycles[:, 0], kind="stable")[:count]
         if np.isfinite(cycles[row, 0])

@@ -1,6 +1,6 @@
 """The GPU scheduler: tiles and work-groups."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -12,11 +12,13 @@ from dynfuse.codegen.gpu.group import Group
 from dynfuse.codegen.gpu.hardware import hardware
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.planning import Plan, plans
+from dynfuse.codegen.gpu.relays import as_leg, relayed
 from dynfuse.codegen.isa.opencl import OpenCL
 from dynfuse.codegen.layout import Layout
 from dynfuse.ir.components.base import Family
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.options import Options
+from dynfuse.ir.program import Kernel
 from dynfuse.ir.types import ceil_div, is_float
 from dynfuse.ir.units import Declined, Draft, Stage, Unit
 
@@ -65,11 +67,8 @@ class GpuScheduler:
         return self._plans[unit.stages]
 
     def cost(self, unit: Unit) -> float | Declined:
-        """The host launches the next kernels while this one runs, so the longer of the two counts most."""
         plan = self.plan(unit)
-        if isinstance(plan, Declined):
-            return plan
-        return max(plan.cycles, 0.8 * hardware(self.gpu).launch + 0.2 * plan.cycles)
+        return plan if isinstance(plan, Declined) else plan.cycles
 
     def write(self, unit: Unit) -> Draft:
         plan = self.plan(unit)
@@ -79,6 +78,7 @@ class GpuScheduler:
     def written(self, unit: Unit, plan: Plan | Flat) -> Draft:
         memory, tilings, notes = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, []
         options: tuple[str, ...] = ()
+        is_leg = plan.is_leg and self.options.fuse
         if isinstance(plan, Flat):
             team, summary = plan.write(memory), plan.summary()
         else:
@@ -93,7 +93,7 @@ class GpuScheduler:
                 )
                 notes += phase.wishes.notes(phase.atom)
                 if phase.wishes.relaxed:
-                    options = ("-cl-fast-relaxed-math",)
+                    options, is_leg = ("-cl-fast-relaxed-math",), False
             if "sm_61" in self.gpu.features:  # left to itself, the compiler takes registers from other work-groups
                 options += (f"-cl-nv-maxrregcount={plan.tiling.registers}",)
         assert team.local_bytes <= self.gpu.local_bytes
@@ -105,4 +105,8 @@ class GpuScheduler:
             options=options,
             images=tuple(image for _, image in memory.images.values()),
         )
-        return replace(written, kernel=kernel)
+        leg = as_leg(kernel, memory, team) if is_leg and not kernel.images else None
+        return replace(written, kernel=kernel, leg=leg)
+
+    def relayed(self, kernels: Sequence[Kernel], drafts: Sequence[Draft]) -> tuple[Kernel, ...]:
+        return relayed(kernels, [draft.leg for draft in drafts], hardware(self.gpu))

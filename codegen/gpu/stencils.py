@@ -10,7 +10,8 @@ from dynfuse.codegen.bodies import stencils
 from dynfuse.codegen.bodies.depthwise import DepthwiseBody, words_for
 from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.bodies.weighted import Sums
-from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Numbers, Phase, Site, Spot, Work, up
+from dynfuse.codegen.gpu.hardware import Numbers
+from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Phase, Site, Spot, Work, up
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.storage import assembled

@@ -13,6 +13,8 @@ from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import INDEX, Kind
 from dynfuse.ir.types import ceil_div, item_size, round_up
 
+GROUP_NUMBER = "get_group_id(0)"
+
 
 def tile_at(b: Builder, number: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
     """(start, size) of one tile, under a condition for a whole one and another for the partial one."""
@@ -28,15 +30,24 @@ class Team:
         self.b, self.threads, self.groups = b, threads, groups
         self.local_bytes = 0
         self.thread = self._number("get_local_id(0)", threads, "thread")
-        self.group = self._number("get_group_id(0)", groups, "group")
+        self.group = self._number(GROUP_NUMBER, groups, "group")
+        self._arrays: dict[int, Value] = {}  # by their places in local memory
         self.in_warp = b.let("in_warp", self.thread % WARP)
 
     def _number(self, text: str, count: int, label: str) -> Index:
         return self.b.index(self.b.declare("convert", self.b.name(text, INDEX), kind=INDEX, label=label), 0, count - 1)
 
     def local(self, dtype: str, length: int, label: str) -> Value:
+        array = self.b.declare("array", kind=Kind(dtype, 1, "local", True), n=length, label=label)
+        self._arrays[self.local_bytes] = array
         self.local_bytes += round_up(length * item_size(dtype), 64)
-        return self.b.declare("array", kind=Kind(dtype, 1, "local", True), n=length, label=label)
+        return array
+
+    def join_relay(self, group: str, pool: str) -> None:
+        """From now on the group's number and its local memory are the parameters with these names."""
+        self.b.name(GROUP_NUMBER, INDEX).n = group
+        for offset, array in self._arrays.items():
+            array.op, array.operands, array.n = "pointer", (self.b.name(pool, Kind("uint8")),), offset
 
     def barrier(self) -> None:
         self.b.effect("barrier")

@@ -37,7 +37,7 @@ def export(
     require_prefix(prefix)
     own_kernels = len(program.kernels) if fallback else None
     program = _with_fallback(program, fallback) if fallback else program
-    program = replace(program, kernels=tuple(_prefixed(kernel, prefix) for kernel in program.kernels))
+    program = replace(program, kernels=tuple(_prefixed(kernel, prefix) for kernel in program.launches), relayed=())
     texts = _project(program, prefix, embed_weights, own_kernels)
     files = {name: f"{_comment(name)}\n{text}".encode() for name, text in texts.items()}
     _replace_project(Path(folder), files | {"weights.bin": program.weights.tobytes()})
