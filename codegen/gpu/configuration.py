@@ -19,7 +19,7 @@ from dynfuse.ir.window import Slide
 
 BIFROST = ("g31", "g51", "g51big", "g51lit", "g52", "g52lit", "g71", "g72", "g76")
 VALHALL = ("g57", "g68", "g77", "g78", "g78ae", "g310", "g510", "g610", "g615", "g710", "g715")
-MOST_FLOAT_SUMS = 24  # that leave room for the operands in a Mali thread's 64 registers
+MOST_FLOAT_SUMS = 24  # that leave room for a window's operands and addresses in a Mali thread's 64 registers
 TEXEL = 4  # elements in a pixel of an RGBA image
 
 
@@ -168,7 +168,7 @@ def defaults(
     settings = direct_conv(gpu, x, weights, tensor.type)
     if family(gpu) == "nvidia":
         return settings
-    if x.dtype != tensor.inputs[0].dtype:  # the tiles of the float16 column count on two sums to a register
+    if x.dtype != tensor.inputs[0].dtype and weights.shape[1:3] != (1, 1):  # the column counts on sums in half
         settings = replace(settings, m0=min(settings.m0 or 1, MOST_FLOAT_SUMS // (settings.n0 or 1)))
     if is_fused:  # a long step suits the table's own tile, and leaves no room for a wider one
         return replace(settings, k0=min(settings.k0 or 1, 16 if x.dtype in BYTES else 4))
