@@ -15,6 +15,7 @@ from dynfuse.fusion.fuser import fuse
 from dynfuse.fusion.placement import place_tensors
 from dynfuse.fusion.pooling import pool_in_blocks
 from dynfuse.fusion.rewrites import simplify, with_settings
+from dynfuse.fusion.row_pools import pool_by_rows
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
 from dynfuse.ir.graph import Graph
@@ -71,8 +72,8 @@ def _simplified(graph: Graph, machine: Machine, options: Options) -> tuple[Graph
     graph = graph.rewritten(lambda new, old, inputs: None)
     graph.outputs |= {pin: graph.tensors[name] for pin, name in pins.items()}
     graph = simplify(with_settings(graph, options.settings), options.fuse)
-    if isinstance(machine, Gpu) and options.fuse:
-        graph = graph.rewritten(pool_in_blocks)
+    if options.fuse:
+        graph = graph.rewritten(pool_in_blocks if isinstance(machine, Gpu) else pool_by_rows)
     cuts = {graph.outputs.pop(pin) for pin in pins}
     return graph, cuts
 

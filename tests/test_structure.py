@@ -88,6 +88,27 @@ def test_a_widening_map_that_moved_to_its_reader_may_lie_before_a_shortcut():
     check(g, "cpu", fuse=True)
 
 
+def whole_image_pools():
+    g, quant = Example(), df.Quant(0.1, 3)
+    for seed, (size, function) in enumerate((((23, 19), "average"), ((5, 9), "max"), ((21, 20), "max"))):
+        x = g.depthwise_conv2d(g.given(floats(seed, (2, *size, 70))), floats(1, (3, 3, 70)), padding="same")
+        g.output(x * g.pool2d(x, function, size))
+    x = g.given(integers(3, (2, 22, 25, 8), "uint8"), quant)
+    x = g.quantize(g.conv2d(x, g.constant(integers(4, (40, 1, 1, 8), "int8"), quant=df.Quant(0.002))), quant, "uint8")
+    g.output(g.reduce(x, "sum", (1, 2), keepdims=True))
+    g.output(g.pool2d(g.activation(g.given(floats(5, (1, 12, 7, 20))), "tanh"), "average", (3, 7)))
+    return g
+
+
+@pytest.mark.parametrize("target", CPUS)
+def test_a_large_image_is_pooled_by_rows_in_the_kernel_that_makes_it(target):
+    g, x = image(56, 56, 96)
+    x = g.depthwise_conv2d(x, floats(1, (3, 3, 96)), padding="same")
+    g.output(x * g.reduce(x, "mean", (1, 2), keepdims=True))
+    first = df.generate(g, target).kernels[0]
+    assert "average_pool2d 1x56" in first.heading and first.window[0] == 56
+
+
 def dense_convolutions():
     g = Example()
     for seed, (shape, outputs, padding) in enumerate((((2, 7, 9, 17), 35, "same"), ((1, 16, 12, 16), 16, "valid"))):
@@ -132,7 +153,11 @@ def test_dense_and_narrow_convolutions_and_enlargements_take_their_own_paths(tar
 
 @pytest.mark.parametrize("target", ["cpu", "avx2", "c", "neon"], indirect=True)
 def test_those_paths_match_the_reference(target):
-    check(side_by_side([dense_convolutions(), narrow_convolutions(), enlargements()]), target, fuse=True)
+    check(
+        side_by_side([dense_convolutions(), narrow_convolutions(), enlargements(), whole_image_pools()]),
+        target,
+        fuse=True,
+    )
 
 
 def relaxable(is_relaxed):

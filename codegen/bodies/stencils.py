@@ -1,7 +1,8 @@
 """Pools and resizing, and the padding that each windowed component expects of its source."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -35,31 +36,35 @@ def _taps(b: Builder, label: str, count: int) -> Iterator[Index]:
     return map(Index, range(count)) if count <= LONGEST_UNROLLED else b.loop(label, 0, count)
 
 
-def pool(memory: Memory, tensor: Tensor, tile: Tile, source: Source) -> Values:
+def pooling(component: Pool, dtype: str) -> tuple[float, Callable[[Value, Value], Value]]:
+    """What a total starts from, and how it takes in a value."""
+    return (lowest(dtype), partial(extreme, "maximum")) if component.function == "max" else (0, Value.__add__)
+
+
+def pool(memory: Memory, tensor: Tensor, tile: Tile, source: Source, from_totals: bool = False) -> Values:
+    """With `from_totals`, the source has already pooled each row into its first column."""
     b, component, x = memory.b, tensor.component, tensor.inputs[0].type
     assert isinstance(component, Pool)
     (rows, columns), largest = component.slides(x), component.function == "max"
-    cells, start = (
-        [cell for cells in tile for cell in cells],
-        b.literal(lowest(x.dtype) if largest else 0, working_dtype(x.dtype)),
-    )
+    cells, (first, combine) = [cell for cells in tile for cell in cells], pooling(component, x.dtype)
+    start = b.literal(first, working_dtype(x.dtype))
 
     def fresh(label: str) -> list[Value]:
         return [b.variable(splat(start, cell.lanes), label) for cell in cells]
 
     def include(total: Value, value: Value) -> None:
-        b.assign(total, extreme("maximum", total, value) if largest else total + value)
+        b.assign(total, combine(total, value))
 
     totals = fresh("pooled")
     for tap_y in _taps(b, "tap_y", rows.size):
-        by_rows = rows.size > LONGEST_UNROLLED and not largest  # a long float sum would lose digits
+        by_rows = rows.size > LONGEST_UNROLLED and not (largest or from_totals)  # a long float sum would lose digits
         partials = fresh("row") if by_rows else totals
-        for tap_x in _taps(b, "tap_x", columns.size):
-            for cell, partial in zip(cells, partials, strict=True):
+        for tap_x in _taps(b, "tap_x", 1 if from_totals else columns.size):
+            for cell, part in zip(cells, partials, strict=True):
                 n, y, column, channel = cell.position
-                include(partial, source.load(cell.at(n, rows.source(y, tap_y), columns.source(column, tap_x), channel)))
-        for total, partial in zip(totals, partials, strict=True) if by_rows else ():
-            include(total, partial)
+                include(part, source.load(cell.at(n, rows.source(y, tap_y), columns.source(column, tap_x), channel)))
+        for total, part in zip(totals, partials, strict=True) if by_rows else ():
+            include(total, part)
     results = iter([pooled(memory, tensor, cell, total) for cell, total in zip(cells, totals, strict=True)])
     return [[next(results) for _ in cells] for cells in tile]
 

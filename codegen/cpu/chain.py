@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from dynfuse.codegen.bodies.depthwise import WIDEST_UNROLLED
-from dynfuse.codegen.bodies.stencils import padding_of
+from dynfuse.codegen.bodies.stencils import padding_of, pooling
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.copies import copy_stage, is_spread
 from dynfuse.codegen.cpu.amx import AmxStep, on_quicker_unit, share_tiles
 from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
-from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring
+from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring, TotalsRing
 from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.relaxed import HALVES
@@ -22,7 +22,7 @@ from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes, wishes
 from dynfuse.codegen.storage import Encoding, operand_encoding
 from dynfuse.ir.components.base import Family
-from dynfuse.ir.components.stencils import DepthwiseConv2d
+from dynfuse.ir.components.stencils import DepthwiseConv2d, Pool
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.machine import Cpu
 from dynfuse.ir.options import Options
@@ -157,7 +157,10 @@ class Chain:
         padding = padding_of(reader.heavy)
         common = (feed.type, self.frame, rows, columns, encoding, k, reader.lanes, padding)
         ring: Ring
-        if reader.stage.is_channelwise:
+        if isinstance(pool := reader.heavy.component, Pool) and self._pools_whole_rows(producer, reader):
+            start, combine = pooling(pool, feed.dtype)
+            ring = TotalsRing(*common[:3], Slide(1, 1), *common[4:-1], start, channels=channels, combine=combine)
+        elif reader.stage.is_channelwise:
             ring = LaneRing(*common, channels=channels)
         elif (
             isinstance(producer, MapStep)
@@ -176,6 +179,15 @@ class Chain:
         if isinstance(producer, MapStep):
             producer.filled = ring
         return ring
+
+    def _pools_whole_rows(self, producer: Step, reader: Step) -> bool:
+        """And only after a step that stores each pixel once, in tiles that lie along a row."""
+        assert reader.stage.slides
+        rows, columns = reader.stage.slides
+        is_whole = (
+            all(x.is_partition and x.dilation == 1 for x in (rows, columns)) and columns.size == columns.input > 1
+        )
+        return is_whole and type(producer) in (StencilStep, ContractionStep, MapStep)
 
     def _passes_quads(self, producer: Step, reader: Step) -> bool:
         """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""

@@ -98,7 +98,8 @@ class Enlargement:
         self.planes_bytes = 4 * self.sides * self.channels * self.pitch
         self.scratch_bytes = self.planes_bytes + 4 * self.channels * self.lanes
         self.work = Work.of((images * self.height, 1), cycles := self._cycles(), split_first=0)
-        self.cost = self.work.weighted(cycles)
+        self.part_cycles = self.work.evenly(cycles)
+        self.cost = self.work.weighted(self.part_cycles)
 
     def _cycles(self) -> float:
         stages, pixels = self.unit.stages, self.heavy.type.size // self.channels

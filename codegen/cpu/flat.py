@@ -38,7 +38,8 @@ class Flat:
         )
         window = self.sweep.rows, ceil_div(self.sweep.length, self.block)
         self.work = Work.of(window, cycles, split_first=int(window[0] < min(window[1], 32)))
-        self.cost = self.work.weighted(cycles)
+        self.part_cycles = self.work.evenly(cycles)
+        self.cost = self.work.weighted(self.part_cycles)
 
     def summary(self) -> str:
         return f"It works through {self.sweep.rows} rows of {self.sweep.length} results, {self.block} at a time."

@@ -4,7 +4,9 @@ A ring holds its padding, so a body never tests for an edge. Rows outside the im
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 from dynfuse.codegen import storage
@@ -255,6 +257,35 @@ class LaneRing(Ring):
 
     def _count(self, cell: Cell) -> int:
         return cell.lanes
+
+
+@dataclass
+class TotalsRing(LaneRing):
+    """For a pool over whole rows. It is one column wide, and holds each row's running sum or maximum.
+
+    Each pixel must be stored just once. Loading a total clears it.
+    """
+
+    combine: Callable[[Value, Value], Value] = Value.__add__
+
+    @property
+    def _lines(self) -> Lines:
+        return super()._lines._replace(end=0)
+
+    def _locate(self, position: Position) -> tuple[Index, Index]:
+        return super()._locate(position)[0], Index()
+
+    def _total(self, cell: Cell) -> Value:
+        return storage.load(self.pointer, self._offset(cell), self.encoding, cell.lanes, cell.lanes, "total")
+
+    def load(self, cell: Cell) -> Value:
+        total = self._total(cell)
+        super().store([[cell]], [[total.builder.literal(self.padding, total.dtype)]])
+        return total
+
+    def store(self, tile: Tile, values: Values) -> None:
+        for cell, column in zip(tile[0], zip(*values, strict=True), strict=True):
+            super().store([[cell]], [[self.combine(self._total(cell), reduce(self.combine, column))]])
 
 
 class PlanarRing(Ring):

@@ -70,6 +70,7 @@ class CpuScheduler:
         written = draft(unit, memory, tilings, plan.summary(), notes)
         kernel = replace(
             written.kernel,
+            report=replace(written.kernel.report, cycles=tuple(plan.work.busiest(plan.part_cycles).items())),
             scratch_bytes=plan.scratch_bytes,
             window=plan.work.window,
             minimum_workload=plan.work.minimum,

@@ -12,7 +12,7 @@ from dynfuse.codegen.bodies.depthwise import DepthwiseBody, vectors_with_outlier
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.frame import Frame
-from dynfuse.codegen.cpu.rings import LaneRing, PlanarRing, Ring
+from dynfuse.codegen.cpu.rings import LaneRing, PlanarRing, Ring, TotalsRing
 from dynfuse.codegen.isa.table import Atom, InstructionSet
 from dynfuse.codegen.memory import Memory, Stored
 from dynfuse.codegen.steering import Wishes
@@ -199,7 +199,7 @@ class StencilStep(Step):
             return 20 / self.isa.operations_per_cycle
         rows, columns = self.stage.slides
         if not self.atom:
-            return rows.size * columns.size / 2
+            return rows.size * columns.size / (3 if isinstance(self.ring, TotalsRing) else 2)
         planes = 1.0
         if self.atom.k > 1:
             planes += vectors_with_outliers(weight_planes(self.heavy, self.atom), self.lanes).mean()
@@ -217,10 +217,10 @@ class StencilStep(Step):
                 if body:
                     body.accumulate(tile, sums := body.start(tile), source)
                     results = body.finish(tile, sums)
+                elif self.stage.slides:
+                    results = stencils.pool(memory, self.heavy, tile, source, isinstance(self.ring, TotalsRing))
                 else:
-                    results = (stencils.pool if self.stage.slides else stencils.resize)(
-                        memory, self.heavy, tile, source
-                    )
+                    results = stencils.resize(memory, self.heavy, tile, source)
                 self._finish(band, tile, results)
 
 

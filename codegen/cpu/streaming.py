@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from dynfuse.codegen.bodies.maps import Sinks
 from dynfuse.codegen.cpu.lookahead import Lookahead
 from dynfuse.codegen.cpu.steps import Band, Range, Step
-from dynfuse.codegen.cpu.work import THREAD_WEIGHTS, Work
+from dynfuse.codegen.cpu.work import FIRST_CUTS, Work
 from dynfuse.codegen.drafts import bytes_of_tensors
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory, Stored
@@ -52,10 +52,10 @@ class Stream:
         }
         self.row_multiple = max(step.row_multiple for step in self.steps)
         counts = {round_up(count, self.row_multiple) for count in counts}
-        self.cost, self.rows_per_pass, self.work = min(
-            (self._plan(rows, split) for rows in sorted(counts) for split in (0, 1)), key=lambda plan: plan[0]
-        )
-        self._size_rings(self.rows_per_pass)
+        self._known_cycles: dict[tuple[int, int, int], float] = {}
+        plans = (self._plan(rows, [0]) for rows in sorted(counts))
+        self.rows_per_pass = min(plans, key=lambda plan: plan[0])[1]
+        self.cost, _, self.work = self._plan(self.rows_per_pass, [0, *FIRST_CUTS] if min(self._window) > 1 else [0])
 
     @cached_property
     def _window(self) -> tuple[int, int]:
@@ -91,12 +91,23 @@ class Stream:
                     reused = step is not head and not self._carries_rows(step, rows_per_pass)
                     ring.channels = min(head.chunk, ring.type.shape[-1]) if reused else ring.type.shape[-1]
 
-    def _plan(self, rows_per_pass: int, split_first: int) -> tuple[float, int, Work]:
+    def _plan(self, rows_per_pass: int, most_cuts: Sequence[int]) -> tuple[float, int, Work]:
+        """It leaves the rings sized for this plan."""
         self._size_rings(rows_per_pass)
-        work = Work.of(self._window, self._cycles(rows_per_pass, *self._window), split_first, self.row_multiple)
-        parts = ((weight, threads, work.largest_part(threads)) for threads, weight in THREAD_WEIGHTS.items())
-        times = (weight * (self._cycles(rows_per_pass, *part) + self._exchange(n, *part)) for weight, n, part in parts)
-        return sum(times), rows_per_pass, work
+        self.rows_per_pass = rows_per_pass
+        whole = self.part_cycles(1, *self._window)
+
+        def cycles(threads: int, rows: int, blocks: int) -> float:
+            return self.part_cycles(threads, rows, blocks) + self._exchange(threads, rows, blocks)
+
+        works = (Work.of(self._window, whole, axis, self.row_multiple, cuts) for cuts in most_cuts for axis in (0, 1))
+        plans = ((work.weighted(cycles), rows_per_pass, work) for work in dict.fromkeys(works))
+        return min(plans, key=lambda plan: plan[0])
+
+    def part_cycles(self, threads: int, rows: int, blocks: int) -> float:
+        if (key := (self.rows_per_pass, rows, blocks)) not in self._known_cycles:
+            self._known_cycles[key] = self._cycles(*key)
+        return self._known_cycles[key]
 
     @cached_property
     def _tensor_cycles(self) -> float:
@@ -135,7 +146,8 @@ class Stream:
                 if step.row_multiple > 1 and needed[step] > own_rows:  # a later window's halo splits its groups
                     made += passes * step.row_multiple
                 work = made * step.cycles_per_row + passes * segment[0].blocks * PASS_CYCLES
-                fetching = step.weight_bytes * (1 / FAR_RATE + (passes - 1) * self._cycles_per_byte(resident))
+                first_time = 1 / FAR_RATE + self._from_memory(step.weight_bytes)
+                fetching = step.weight_bytes * (first_time + (passes - 1) * self._cycles_per_byte(resident))
                 cycles += part * max(work + fetching * UNHIDDEN, fetching)
                 private = sum(buffer.nbytes for buffer in step.buffers if buffer is not step.ring)
                 cycles += 2 * passes * private * self._cycles_per_byte(sum(rings))
