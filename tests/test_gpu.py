@@ -2,6 +2,7 @@
 
 import random
 import subprocess
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -55,6 +56,17 @@ def squeeze_excite(precision=None):
     return g
 
 
+def pooled_block(function="average", dtype="float32", precision=None):
+    g, shape, is_real = Example(precision), (2, 14, 10, 8), dtype == "float32"
+    x = g.given(floats(0, shape, special=True)) if is_real else g.given(integers(0, shape, dtype), df.Quant(0.1, 7))
+    weights = floats(1, (3, 3, 8)) if is_real else g.constant(integers(1, (3, 3, 8), dtype), quant=df.Quant(0.01))
+    y = g.depthwise_conv2d(x, weights, padding="same")
+    y = g.activation(y, "hard_swish") if is_real else g.quantize(y, df.Quant(0.2, 3), dtype)
+    g.output(y)
+    g.output(g.pool2d(y, function, (7, 5), stride=(7, 5)))
+    return g
+
+
 def any_plan(seed):
     """In place of the cheapest plan, one of the many that are possible, and always with fusion."""
     chance = random.Random(seed)
@@ -92,6 +104,18 @@ def test_weights_past_the_range_of_a_half_are_not_rounded_to_one(scale):
 def test_any_plan_is_right(example, seed):
     with any_plan(seed):
         check(example(), "opencl", fuse=True)
+
+
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize(
+    ("seed", "case"), list(enumerate(product(["average", "max"], ["float32", "int8", "float32", "int8"])))
+)
+def test_a_pool_takes_each_items_total_from_a_depthwise_convolution(seed, case):
+    g = pooled_block(*case)
+    with any_plan(seed):
+        model = df.compile(g, target="opencl")
+    assert len(model.kernels) == 1
+    assert not differences(g, run(model, g))
 
 
 NVIDIA_EXAMPLES = {
@@ -176,6 +200,7 @@ def test_mobile_kernels_are_clean_under_oclgrind(tmp_path):
         "with t.any_plan(0):\n"
         "    t.check(t.block('f16', (1, 6, 7, 8), 24, stride=2), t.MALI, fuse=True)\n"
         "    t.check(t.squeeze_excite(), 'opencl:adreno-740', fuse=True)\n"
+        "    t.check(t.pooled_block(), t.MALI, fuse=True)\n"
         "t.check(t.quantised_block(), t.MALI, fuse=True)"
     )
     assert oclgrind_log(code, tmp_path) == ""

@@ -1,5 +1,6 @@
 """Turns a unit's stages into phases, and lists the ways in which a work-group can run them."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from dynfuse.codegen.gpu.contractions import ContractionPhase, MatrixPhase
 from dynfuse.codegen.gpu.frame import Frame
 from dynfuse.codegen.gpu.hardware import hardware
 from dynfuse.codegen.gpu.phase import Phase
-from dynfuse.codegen.gpu.stencils import DepthwisePhase, MapPhase, PoolPhase, ResizePhase
+from dynfuse.codegen.gpu.stencils import DepthwisePhase, MapPhase, PoolPhase, ResizePhase, TotalsPhase
 from dynfuse.codegen.isa.opencl import OpenCL
 from dynfuse.codegen.isa.ptx import UNSIGNED_ATOMS
 from dynfuse.codegen.isa.table import Atom
@@ -33,6 +34,7 @@ from dynfuse.ir.types import BYTES, integer_range, is_float
 from dynfuse.ir.units import Declined, Stage, Unit, needs_scalars
 
 HALF_RANGE = 2**-14, 65504  # at full precision
+TOTALLED_PIXELS = range(16, 257)  # of a block: a smaller one would leave items small
 
 
 class Routine(NamedTuple):
@@ -75,6 +77,10 @@ class Chain:
             phases = [self._phase(stage, frame, reads_local=number > 0) for number, stage in enumerate(stages[1:])]
             phases[0].inner = chains[0][0]
             chains.insert(0, phases)
+            if _has_operand_for_each_image(stages[0]) and frame == Frame(False):  # which is then loaded once
+                phases = [self._phase(x, Frame(False, stages[0].shape[0]), x in stages[2:]) for x in stages]
+                phases[1].inner = phases[0]
+                chains.append(phases[1:])
         elif self._can_stage(head := chains[0][0]):
             copy, frame = (
                 copy_stage(head.heavy),
@@ -83,7 +89,7 @@ class Chain:
             phases = [self._phase(stage, frame, reads_local=stage is not copy) for stage in (copy, *stages)]
             phases[1].feed = copy.maps[0]
             chains.append(phases)
-        return [routine for phases in chains for routine in _routines(tuple(phases), self.isa.is_portable)]
+        return [routine for phases in chains for routine in _routines(_with_totals(phases), self.isa.is_portable)]
 
     def _obstacle(self, producer: Stage, reader: Stage) -> str | None:
         assert reader.heavy and reader.feed and reader.slides
@@ -212,6 +218,23 @@ def _repeats_feed(stage: Stage) -> bool:
 def _has_windows(stages: tuple[Stage, ...]) -> bool:
     """A first contraction reads global memory, wherever its pixels lie."""
     return stages[0].is_channelwise or any(stage.has_window for stage in stages[1:])
+
+
+def _has_operand_for_each_image(stage: Stage) -> bool:
+    own = stage.shape[0], 1, 1, stage.shape[-1]
+    return (
+        len(stage.shape) == 4 and own[0] > 1 and own != stage.shape and any(x.type.shape == own for x in stage.operands)
+    )
+
+
+def _with_totals(phases: list[Phase]) -> tuple[Phase, ...]:
+    for number, (producer, pool) in enumerate(pairwise(phases), 1):
+        block = tuple(slide.size for slide in pool.slides or () if slide.is_partition and slide.dilation == 1)
+        is_fit = len(block) == 2 and math.prod(block) in TOTALLED_PIXELS
+        if is_fit and isinstance(producer, DepthwisePhase) and isinstance(pool, PoolPhase):
+            producer.block = block
+            phases[number] = TotalsPhase(pool.stage, pool.frame, pool.layout, pool.feed, True, pool.written)
+    return tuple(phases)
 
 
 def _routines(phases: tuple[Phase, ...], is_portable: bool) -> list[Routine]:

@@ -168,8 +168,13 @@ class MatrixPhase(ContractionPhase):
     def can_start_at(self, item: Item, chunk: Numbers) -> Numbers:
         return divides(QUADS * item.lanes, chunk)
 
+    @property
+    def _operands(self) -> int:
+        """That it loads for each pixel."""
+        return max(1, len(self.inner.pixel_operands)) if self.inner else 1
+
     def _unroll(self, item: Item) -> Numbers:
-        loaded = item.rows * item.columns // 2 * (len(self.inner.stage.operands) if self.inner else 1)
+        loaded = item.rows * item.columns // 2 * self._operands
         return np.clip(LOADS_IN_FLIGHT // (self._words * (loaded + item.channels)), 1, 8)
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
@@ -179,12 +184,14 @@ class MatrixPhase(ContractionPhase):
         is_whole = self._is_in_pieces
         addressing: float = 1 if self.reads_local else 80 if not is_whole else 1 if self.taps == 1 else 5
         scattered = 0 if self.reads_local else min(8, self.depth * self.operand.size / 16) * (1 if is_whole else 4)
-        operands = len(self.inner.stage.operands) if self.inner else 1
+        operands, shared = self._operands, len(self.inner.stage.operands) - self._operands if self.inner else 0
         if self.inner:
             addressing = self._words * self.atom.k * (self.inner.finishing.instructions + 0.5)
         return Work(
             steps * loaded * addressing + (pairs + 1) * blocks + products,
-            loaded * (np.maximum(2 * pairs, steps * scattered) + 2 * pairs * (operands - 1)) + (4 * pairs + 1) * blocks,
+            loaded * (np.maximum(2 * pairs, steps * scattered) + 2 * pairs * (operands - 1))
+            + (4 * pairs + 1) * blocks
+            + 2 * pairs * shared,
             np.ceil(steps / self._unroll(item)),
             2 * loaded * item.channels
             + np.minimum(steps, 2) * self._words * (loaded * (2 * operands - 1) + item.channels),

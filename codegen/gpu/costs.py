@@ -97,6 +97,8 @@ class Costs:
         """At most, since each plane may be padded."""
         total = 0 * self.tiling.threads
         for number, phase in enumerate(self.routine.phases[1:], 1):
+            if phase.reads_totals:  # whose size follows from the producer's item
+                continue
             pixels, each = math.prod(phase.fed_size(self.sizes[number])), self._pixel_bytes(number)
             total = total + pixels * each + up(each, min(32, phase.plane_bytes)) * (BANK_BYTES + 64)
         return total
@@ -108,7 +110,10 @@ class Costs:
         vectors = pixels * item.channels / item.lanes
         tensors = bool(phase.written) + len(phase.image_operands) * bool(phase.stage.heavy)
         each = tensors * phase.global_lines(item, self.width(number), phase.written or phase.operand.size)
-        each = each * self.hardware.global_line + sum(np.maximum(1, item.lanes * x.operand.size / 4) for x in reader)
+        handed = (
+            item.lanes / pixels if phase.block else sum(np.maximum(1, item.lanes * x.operand.size / 4) for x in reader)
+        )
+        each = each * self.hardware.global_line + handed
         instructions = pixels * item.channels * (phase.finishing.instructions + 0.5) + vectors + pixels + constants / 2
         return instructions, vectors * each + constants
 
@@ -123,11 +128,16 @@ class Costs:
         return can_start & (~is_split | (can_stay & (all_alike | (not self.routine.is_portable))))
 
     def _own_local_bytes(self, number: int, item: Item) -> Numbers:
-        """For split sums, which a partial chunk has again, and for what the item reads past its buffer's end."""
+        """For split sums, which a partial chunk has again, for reads past its buffer's end, and for its totals."""
         phase = self.routine.phases[number]
         partials = self.tiling.threads * item.rows * item.columns * (item.channels + 2) * 4 + 64
         slack = phase.slack(item, self.sizes[number]) * self._pixel_bytes(number) if number else 0
-        return (item.split > 1) * partials * (1 + (phase.channels % self.width(number) > 0)) + slack
+        totals = math.prod(phase.item_counts(item, self.sizes[number], self.width(number))) * item.channels * 4 + 64
+        return (
+            (item.split > 1) * partials * (1 + (phase.channels % self.width(number) > 0))
+            + slack
+            + bool(phase.block) * totals
+        )
 
     def load(self, number: int, item: Item) -> Load:
         phase, tiling, hw, is_tail = self.routine.phases[number], self.tiling, self.hardware, self._is_tail(number)

@@ -13,11 +13,14 @@ from dynfuse.codegen.gpu.frame import Area
 from dynfuse.codegen.gpu.memory import DeviceMemory, Mapped, Padded
 from dynfuse.codegen.gpu.phase import Chunk, Phase, Site
 from dynfuse.codegen.gpu.planning import Plan
+from dynfuse.codegen.gpu.stencils import TotalsPhase
 from dynfuse.codegen.gpu.team import Team, tile_at
+from dynfuse.codegen.gpu.totals import Totals
 from dynfuse.codegen.memory import Stored
+from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Source, Tile, Values
 from dynfuse.ir.index import Index, unravel
-from dynfuse.ir.types import BYTES, ceil_div
+from dynfuse.ir.types import BYTES, ceil_div, working_dtype
 from dynfuse.ir.units import Unit
 
 
@@ -152,6 +155,10 @@ class Group:
             self.plan.items[number - 1 : number + 1],
         )
         width = self.tiling.chunk if producer in self.routine.chunked else producer.channels
+        if isinstance(reader, TotalsPhase):
+            plain = Encoding(working_dtype(reader.heavy.inputs[0].dtype))
+            place = self.team, reader.frame, reader.stage.shape, area, plain, width, width, 0
+            return Totals(*place, reader.combination, reader.empty, producer.block, made[:2])
         grain, encoding = reader.grain(read, span), reader.operand
         plane_bytes = (reader.stage.is_channelwise and producer.stored_bytes) or reader.plane_bytes
         plane = max(plane_bytes // encoding.size, grain, made.lanes)

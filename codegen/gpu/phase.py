@@ -18,6 +18,7 @@ from dynfuse.codegen.gpu.gates import shortened
 from dynfuse.codegen.gpu.hardware import Numbers
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.team import Team, tile_at
+from dynfuse.codegen.gpu.totals import Totals
 from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.steering import Wishes
@@ -119,17 +120,19 @@ class Phase(ABC):
     wishes: Wishes = field(default_factory=Wishes)
     atom: Atom | None = None
     inner: "Phase | None" = None  # maps that it computes as it loads its feed
+    block: Shape = ()  # of the pool that follows, if it is handed each item's total and not its pixels
 
     together = 1  # threads that work on one item
     plane_bytes = 64  # of a pixel in the local buffer that it reads best, or more if its loads are wider
     stored_bytes = 0  # of a pixel, if its threads store just that many at once
     unrolled_rounds = 1
+    reads_totals = False
 
     @cached_property
     def signature(self) -> Hashable:
         """All that its costs depend on."""
         read = [(x.type.shape, self.layout.stride(x, -1)) for x in (self.feed, *self.stage.operands) if x]
-        kept = self.operand, self.written, self.atom, self.wishes
+        kept = self.operand, self.written, self.atom, self.wishes, self.block
         return type(self), self.stage.shape, self.slides, self.groups, self.finishing, *read, *kept
 
     @cached_property
@@ -169,6 +172,13 @@ class Phase(ABC):
     def image_operands(self) -> list[Tensor]:
         """What its maps read anew for each pixel."""
         return [x for x in self.stage.operands if x.type.shape == self.stage.shape]
+
+    @cached_property
+    def pixel_operands(self) -> list[Tensor]:
+        """Those of its operands that differ among a work-group's pixels."""
+        images, is_by_image = self.stage.shape[0], self.frame.has_windows or self.frame.matrices > 1
+        alike = (self.channels, images * self.channels if is_by_image else 0)
+        return [x for x in self.stage.operands if x.type.size not in alike]
 
     @property
     def least_channels(self) -> int:
@@ -346,8 +356,12 @@ class Guarded:
 
     def store(self, tile: Tile, values: Values) -> None:
         b = self.team.b
-        for spot, cells, results in zip(self.job.spots, self.job.tile(near=False), values, strict=True):
-            row = [shortened(value) for value in results]
+        tile, values = self.job.tile(near=False), [[shortened(value) for value in row] for row in values]
+        if isinstance(self.sink, Totals):
+            for _ in b.provided(*self.job.spots[0].margins):
+                self.sink.store(tile, values)
+            return
+        for spot, cells, row in zip(self.job.spots, tile, values, strict=True):
             if isinstance(self.sink, LocalBuffer):
                 self.sink.prepare(cells, row)
             for _ in b.provided(*spot.margins):

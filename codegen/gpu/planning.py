@@ -39,7 +39,8 @@ def _sizes(routine: Routine) -> Sequence[Shape]:
     last = routine.phases[-1]
     (images, height, width), multiple = last.extent, last.wishes.pixels or 1
     if not last.frame.has_windows:
-        return [(1, 1, run) for run in sorted({min(round_up(run, multiple), width) for run in RUNS})]
+        evened = (round_up(ceil_div(width, ceil_div(width, run)), min(run, 8)) for run in RUNS)
+        return [(1, 1, run) for run in sorted({min(round_up(run, multiple), width) for run in evened})]
     rectangles = product(_sides(height), _sides(width, multiple))
     sizes = [(1, y, x) for y, x in rectangles if (y <= x or x == width) and (x <= 8 * y or y == height)]
     return sizes + [

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from dynfuse.ir.window import Slide
 
 MOST_UNROLLED = 49  # taps
 MOST_SUMS = 64  # of a thread
+TYPICAL_ITEM = 12  # pixels
 
 
 class MapPhase(Phase):
@@ -60,17 +62,25 @@ class StencilPhase(Phase):
         assert self.slides
         return self.slides
 
+    def _blocks(self, size: Sequence[Numbers]) -> Sequence[Numbers]:
+        """The rows and columns of the parts of an area that no item may cross."""
+        return self.block or size[1:]
+
     def item_counts(self, item: Item, size: Sequence[Numbers], width: Numbers) -> Sequence[Numbers]:
-        return size[0], up(size[1], item.rows), up(size[2], item.columns), up(width, item.channels)
+        axes = zip(size[1:], self._blocks(size), item[:2], strict=True)
+        return size[0], *(own / block * up(block, each) for own, block, each in axes), up(width, item.channels)
 
     def _spots(self, site: Site, place: Sequence[Index], counts: Sequence[int]) -> list[Spot]:
-        (image, down, across), (_, height, width), item = place, site.area.size, site.item
-        places = ((down * item.rows + y, across * item.columns + x) for y, x in np.ndindex(item.rows, item.columns))
-        return [self._spot(site.area, (image, y, x), height - 1 - y, width - 1 - x) for y, x in places]
+        b, (image, *numbers), axes = site.team.b, place, []
+        for number, block, each in zip(numbers, self._blocks(site.area.size), site.item[:2], strict=True):
+            parts = ceil_div(block, each)
+            first, within = b.let("block", number // parts) * block, b.let("item", number % parts) * each
+            axes.append([(first + within + n, block - 1 - within - n) for n in range(each)])
+        return [self._spot(site.area, (image, y, x), below, beside) for (y, below), (x, beside) in product(*axes)]
 
     def slack(self, item: Item, size: Sequence[Numbers]) -> Numbers:
         rows, columns = self._slides
-        spare = [up(own, each) * each - own for own, each in zip(size[1:], item[:2], strict=True)]
+        spare = [up(own, each) * each - own for own, each in zip(self._blocks(size), item[:2], strict=True)]
         return spare[0] * rows.stride * columns.span(size[2]) + spare[1] * columns.stride
 
     def _loading(self, item: Item, pixels: Numbers, width: Numbers, stride: int = 1) -> Work:
@@ -127,7 +137,9 @@ class DepthwisePhase(StencilPhase):
         if wished.pixels:
             return [Item(1, wished.pixels, n, self._lanes_of(n)) for n in widths]
         most = min(MOST_SUMS, 2000 // (rows.size * columns.size))
-        shapes = [(y, x) for y in (1, 2, 4) for x in (1, 2, 3, 4, 5, 7, 8) if y <= rows.output and x <= columns.output]
+        shapes = [
+            (y, x) for y in (1, 2, 4, 7) for x in (1, 2, 3, 4, 5, 7, 8) if y <= rows.output and x <= columns.output
+        ]
         return [Item(y, x, n, self._lanes_of(n)) for y, x in shapes for n in widths if y * x * n <= most or y * x == 1]
 
     def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
@@ -175,6 +187,10 @@ class PoolPhase(StencilPhase):
         assert isinstance(self.heavy.component, Pool)
         return "maximum" if self.heavy.component.function == "max" else "sum"
 
+    @property
+    def empty(self) -> float:
+        return stencils.lowest(self.heavy.inputs[0].dtype) if self.combination == "maximum" else 0
+
     def items(self) -> list[Item]:
         splits = [split for split in (1, 2, 4, 7, 8, 16, 32, 64, 128) if split == 1 or 4 * split <= self._taps]
         return [Item(1, 1, n, n, split) for n in self._lane_options(self.channels) for split in splits]
@@ -188,8 +204,8 @@ class PoolPhase(StencilPhase):
     def start(self, site: Site, job: Job) -> Sums:
         if site.item.split == 1:
             return []
-        b, dtype = site.team.b, self.heavy.inputs[0].dtype
-        empty = b.literal(stencils.lowest(dtype) if self.combination == "maximum" else 0, working_dtype(dtype))
+        b = site.team.b
+        empty = b.literal(self.empty, working_dtype(self.heavy.inputs[0].dtype))
         return [[b.variable(splat(empty, job.lanes), "pooled")]]
 
     def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:
@@ -210,6 +226,23 @@ class PoolPhase(StencilPhase):
         if sums:
             return [[stencils.pooled(site.memory, self.heavy, tile[0][0], sums[0][0])]]
         return stencils.pool(site.memory, self.heavy, tile, site.source)
+
+
+class TotalsPhase(PoolPhase):
+    """A pool whose producer has done most of its work."""
+
+    reads_totals = True
+
+    def items(self) -> list[Item]:
+        return [item for item in super().items() if item.split == 1]
+
+    def work(self, item: Item, width: Numbers, span: Numbers) -> Work:
+        parts = np.ceil(self._taps / TYPICAL_ITEM)
+        return Work(parts * (1 + item.channels), parts * item.channels, 0, 2 * item.channels)
+
+    def results(self, site: Site, job: Job, sums: Sums) -> Values:
+        ((cell,),) = job.tile(near=True)
+        return [[stencils.pooled(site.memory, self.heavy, cell, site.source.load(cell))]]
 
 
 class ResizePhase(StencilPhase):
