@@ -200,9 +200,10 @@ class _Fuser:
         return Unit(tuple(stages), frozenset(stored))
 
     def _obstacle(self, unit: Unit) -> Declined | None:
-        first, storing = unit.stages[0].tensors[0], False
+        first, shortcuts, storing = unit.stages[0].tensors[0], unit.shortcuts, False
         for earlier, later in pairwise(unit.stages):
-            if any(x.component and self.groups.reaches(first, x) for x in later.operands):
+            outside = (x for x in later.operands if x.component and (x, later) not in shortcuts)
+            if any(self.groups.reaches(first, x) for x in outside):
                 return Declined(Stop.OPERAND)
             storing = storing or not unit.stored.isdisjoint(earlier.tensors)
             if storing and not all(slide.is_partition for slide in later.slides or ()):

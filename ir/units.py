@@ -66,6 +66,17 @@ class Unit:
     stored: frozenset[Tensor]
     stop_reason: str = ""
 
+    @property
+    def shortcuts(self) -> list[tuple[Tensor, Stage]]:
+        """Feeds that a stage's maps read as well, each with that stage. Only sliding by one pixel lies between them."""
+        found, near = [], list[Tensor | None]()
+        for stage in self.stages[1:]:
+            keeps_pixels = all(slide.stride == 1 and slide.input == slide.output for slide in stage.slides or ())
+            near = [*near, stage.feed] if keeps_pixels else []
+            read = (x for tensor in stage.maps for x in tensor.inputs)
+            found += [(x, stage) for x in read if x in near and x.type.shape == stage.shape]
+        return found
+
 
 @dataclass(frozen=True)
 class Place:

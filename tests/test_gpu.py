@@ -67,6 +67,15 @@ def pooled_block(function="average", dtype="float32", precision=None):
     return g
 
 
+def shortcut(precision=None, settings=None):
+    g = Example(precision)
+    x = g.conv2d(g.given(floats(0, (2, 9, 11, 8), special=True)), floats(1, (16, 3, 3, 8), scale=0.2), stride=2)
+    y = g.conv2d(x := g.activation(x, "relu"), floats(2, (24, 1, 1, 16), scale=0.3), settings=settings)
+    y = g.depthwise_conv2d(y, floats(3, (3, 3, 24), scale=0.3), padding="same")
+    g.output(g.conv2d(y, floats(4, (16, 1, 1, 24), scale=0.3)) + x)
+    return g
+
+
 def any_plan(seed):
     """In place of the cheapest plan, one of the many that are possible, and always with fusion."""
     chance = random.Random(seed)
@@ -118,7 +127,24 @@ def test_a_pool_takes_each_items_total_from_a_depthwise_convolution(seed, case):
     assert not differences(g, run(model, g))
 
 
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shortcut_may_start_inside_a_kernel(seed):
+    g = shortcut()
+    with any_plan(seed):
+        model = df.compile(g, target="opencl")
+    assert len(model.kernels) == 1
+    assert not differences(g, run(model, g))
+
+
+def test_a_shortcut_does_not_read_what_was_rounded_for_a_multiply():
+    with any_plan(0):
+        assert len(df.generate(shortcut(), NVIDIA).kernels) == 1
+        assert len(df.generate(shortcut(settings=df.GemmInfo(fast_mode=True)), NVIDIA).kernels) == 2
+
+
 NVIDIA_EXAMPLES = {
+    "shortcut": lambda: shortcut("f16"),
     "block": lambda: block("f16", (1, 5, 6, 16), 32, special=True),
     "bf16": lambda: block("bf16", (1, 5, 6, 8), 16, stride=2, activation="silu"),
     "stem": lambda: stem("f16"),

@@ -55,6 +55,8 @@ class CpuScheduler:
         return steps if isinstance(steps, Declined) else Stream(unit, steps, self.layout, self.cpu)
 
     def cost(self, unit: Unit) -> float | Declined:
+        if unit.shortcuts:
+            return Declined("a shortcut reads rows that have left their ring")
         plan = self._plan(unit)
         return plan if isinstance(plan, Declined) else plan.cost + LAUNCH_CYCLES * sum(THREAD_WEIGHTS.values())
 

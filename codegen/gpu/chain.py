@@ -89,7 +89,18 @@ class Chain:
             phases = [self._phase(stage, frame, reads_local=stage is not copy) for stage in (copy, *stages)]
             phases[1].feed = copy.maps[0]
             chains.append(phases)
-        return [routine for phases in chains for routine in _routines(_with_totals(phases), self.isa.is_portable)]
+        routines = [routine for phases in chains for routine in _routines(_with_totals(phases), self.isa.is_portable)]
+        whole = [x for x in routines if all(self._keeps(x, *shortcut) for shortcut in self.unit.shortcuts)]
+        return whole or Declined("a shortcut's tensor does not stay in local memory, whole and as it would be stored")
+
+    def _keeps(self, routine: Routine, tensor: Tensor, reader: Stage) -> bool:
+        """Whether the reader's maps can take the tensor from the buffer that hands it on."""
+        if reader.is_channelwise or reader.tensors[0].groups > 1 or tensor in reader.tensors[0].inputs[1:]:
+            return False
+        return any(
+            fed.feed is tensor and (tensor.dtype in BYTES or fed.operand == self.layout.encoding(tensor))
+            for fed in routine.phases[1 : routine.first_chunked + 1]
+        )
 
     def _obstacle(self, producer: Stage, reader: Stage) -> str | None:
         assert reader.heavy and reader.feed and reader.slides
@@ -121,6 +132,11 @@ class Chain:
         return is_plain and not _reads_only_padding(head.stage)
 
     def _phase(self, stage: Stage, frame: Frame, reads_local: bool) -> Phase:
+        phase = self._bare_phase(stage, frame, reads_local)
+        phase.shortcuts = tuple(x for x, reader in self.unit.shortcuts if reader is stage)
+        return phase
+
+    def _bare_phase(self, stage: Stage, frame: Frame, reads_local: bool) -> Phase:
         heavy, written = stage.heavy, sum(self.layout.encoding(x).size for x in stage.tensors if x in self.unit.stored)
         if heavy is None:
             return MapPhase(stage, frame, self.layout, None, False, written)

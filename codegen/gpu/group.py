@@ -131,6 +131,7 @@ class Group:
             source: Source = Stored(self.memory, phase.stage.tensors[0].inputs[0])
             if number:
                 source = self.buffers[self.phases[number - 1]] = self._buffer(number, fed, area, span)
+                self.memory.kept |= {x: source for x, _ in self.unit.shortcuts if x is phase.feed}
             elif phase.feed and phase.inner:
                 source = Mapped(self.memory, phase.feed, 0, phase.operand, phase.inner.stage)
             elif phase.feed:
@@ -162,9 +163,9 @@ class Group:
         grain, encoding = reader.grain(read, span), reader.operand
         plane_bytes = (reader.stage.is_channelwise and producer.stored_bytes) or reader.plane_bytes
         plane = max(plane_bytes // encoding.size, grain, made.lanes)
-        is_aligned = (
-            not (plane % grain or plane % made.lanes or width % plane) and producer.groups == reader.groups == 1
-        )
+        later = (item.lanes for x, item in zip(self.phases, self.plan.items, strict=True) if reader.feed in x.shortcuts)
+        is_whole = not (plane % math.lcm(grain, made.lanes, *later) or width % plane)
+        is_aligned = is_whole and producer.groups == reader.groups == 1
         pitch = plane if is_aligned else max(width, reader.least_channels)
         slack = int(reader.slack(read, area.size))
         return LocalBuffer(self.team, reader.frame, producer.stage.shape, fed, encoding, width, pitch, slack)

@@ -16,7 +16,7 @@ from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.storage import Encoding, Piece, assembled, element
-from dynfuse.codegen.tile import Cell, Tile, Values, first_lane, lane
+from dynfuse.codegen.tile import Cell, Source, Tile, Values, first_lane, lane
 from dynfuse.codegen.values import Value, splat, where
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import require
@@ -37,6 +37,7 @@ class DeviceMemory(Memory):
         super().__init__(layout, written)
         self.gpu = gpu
         self.images: dict[Value, tuple[Value, Image]] = {}  # by the pointer that each stands in for
+        self.kept: dict[Tensor, Source] = {}  # operands that lie in local memory
         self.filters_in_image = False  # for the body that is being written
         self._all_weights = self.b.declare(
             "parameter", kind=Kind("uint8", space="global"), n=AFTER_TENSORS, label="weights"
@@ -46,6 +47,9 @@ class DeviceMemory(Memory):
         pointer = super().pointer(tensor)
         pointer.op = pointer.op.replace("argument", "parameter")
         return pointer
+
+    def operand(self, tensor: Tensor, cell: Cell, shape: Shape) -> Value:
+        return self.kept[tensor].load(cell) if tensor in self.kept else super().operand(tensor, cell, shape)
 
     def data(self, array: Array, label: str, dtype: str = "", key: Hashable = None) -> Value:
         if not (self.filters_in_image and label == "filters"):

@@ -120,6 +120,7 @@ class Phase(ABC):
     wishes: Wishes = field(default_factory=Wishes)
     atom: Atom | None = None
     inner: "Phase | None" = None  # maps that it computes as it loads its feed
+    shortcuts: tuple[Tensor, ...] = ()  # operands that it finds in local memory
     block: Shape = ()  # of the pool that follows, if it is handed each item's total and not its pixels
 
     together = 1  # threads that work on one item
@@ -132,7 +133,7 @@ class Phase(ABC):
     def signature(self) -> Hashable:
         """All that its costs depend on."""
         read = [(x.type.shape, self.layout.stride(x, -1)) for x in (self.feed, *self.stage.operands) if x]
-        kept = self.operand, self.written, self.atom, self.wishes, self.block
+        kept = self.operand, self.written, self.atom, self.wishes, self.block, len(self.shortcuts)
         return type(self), self.stage.shape, self.slides, self.groups, self.finishing, *read, *kept
 
     @cached_property
@@ -171,7 +172,7 @@ class Phase(ABC):
     @cached_property
     def image_operands(self) -> list[Tensor]:
         """What its maps read anew for each pixel."""
-        return [x for x in self.stage.operands if x.type.shape == self.stage.shape]
+        return [x for x in self.stage.operands if x.type.shape == self.stage.shape and x not in self.shortcuts]
 
     @cached_property
     def pixel_operands(self) -> list[Tensor]:
