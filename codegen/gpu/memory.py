@@ -24,7 +24,7 @@ from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import INDEX, Kind
 from dynfuse.ir.machine import Gpu
 from dynfuse.ir.program import Image
-from dynfuse.ir.types import FLOATS, Array, ceil_div, is_float, working_dtype
+from dynfuse.ir.types import FLOATS, Array, Shape, ceil_div, is_float, working_dtype
 from dynfuse.ir.units import Stage
 
 AFTER_TENSORS = 1 << 20  # the weights' place among the parameters, which the images follow
