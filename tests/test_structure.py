@@ -133,6 +133,14 @@ def narrow_convolutions():
     return g
 
 
+def narrow_images():
+    g = Example()
+    for seed, size in enumerate(((3, 3), (7, 2))):
+        x = g.conv2d(g.given(floats(seed, (2, *size, 130))), floats(1, (128, 3, 3, 130), scale=0.1), padding="same")
+        g.output(g.depthwise_conv2d(x, floats(2, (3, 3, 128)), padding="same"))
+    return g
+
+
 def enlargements():
     g = Example()
     for dtype, mode, last in (("uint8", "bilinear", False), ("int8", "nearest", True), ("float32", "bilinear", False)):
@@ -147,6 +155,7 @@ def test_dense_and_narrow_convolutions_and_enlargements_take_their_own_paths(tar
     stages = [stage for kernel in df.generate(dense_convolutions(), target).kernels for stage in kernel.report.stages]
     assert len(stages) == 5 and all("Winograd" in stage for stage in stages)
     assert "elements of the window" in df.generate(narrow_convolutions(), target).kernels[0].heading
+    assert "rows of" in "".join(kernel.heading for kernel in df.generate(narrow_images(), target).kernels)
     kernels = df.generate(enlargements(), target).kernels
     assert len(kernels) == 6 and all("planes" in kernel.heading for kernel in kernels)
 
@@ -154,7 +163,9 @@ def test_dense_and_narrow_convolutions_and_enlargements_take_their_own_paths(tar
 @pytest.mark.parametrize("target", ["cpu", "avx2", "c", "neon"], indirect=True)
 def test_those_paths_match_the_reference(target):
     check(
-        side_by_side([dense_convolutions(), narrow_convolutions(), enlargements(), whole_image_pools()]),
+        side_by_side(
+            [dense_convolutions(), narrow_convolutions(), narrow_images(), enlargements(), whole_image_pools()]
+        ),
         target,
         fuse=True,
     )

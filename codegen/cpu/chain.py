@@ -14,6 +14,7 @@ from dynfuse.codegen.cpu.contractions import ContractionStep
 from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring, TotalsRing
+from dynfuse.codegen.cpu.stacking import StackedStep
 from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.relaxed import HALVES
@@ -35,6 +36,7 @@ _STEPS: dict[Family, Callable[..., Step]] = {
     Family.STENCIL: StencilStep,
     Family.REDUCTION: ReductionStep,
 }
+_PLAIN = (ContractionStep, StackedStep)
 
 
 def lanes_for(stage: Stage, layout: Layout) -> int:
@@ -80,8 +82,9 @@ class Chain:
         atom = self._atom(stage, wished)
         kind = WinogradStep if WinogradStep.suits(stage, atom, wished) else _STEPS[heavy.family]
         kind = DotStep if DotStep.suits(stage, atom, wished, lanes) else kind
-        step = kind(stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])
-        return on_quicker_unit(step, self.layout, self.options)
+        step = kind(*(parts := (stage, self.frame, isa, self.cpu, lanes, wished, atom, heavy.inputs[0])))
+        step = on_quicker_unit(step, self.layout, self.options)
+        return StackedStep(*parts) if StackedStep.suits(step) else step
 
     def _atom(self, stage: Stage, wished: Wishes) -> Atom | None:
         heavy, isa = stage.heavy, self.layout.isa
@@ -164,7 +167,7 @@ class Chain:
             ring = LaneRing(*common, channels=channels)
         elif (
             isinstance(producer, MapStep)
-            and (type(reader) is ContractionStep or (isinstance(reader, AmxStep) and channels <= k))
+            and (type(reader) in _PLAIN or (isinstance(reader, AmxStep) and channels <= k))
             and self._comes_in_planes(producer, reader)
         ):
             ring = PlanarRing(*common, channels=channels)
@@ -187,14 +190,15 @@ class Chain:
         is_whole = (
             all(x.is_partition and x.dilation == 1 for x in (rows, columns)) and columns.size == columns.input > 1
         )
-        return is_whole and type(producer) in (StencilStep, ContractionStep, MapStep)
+        return is_whole and type(producer) in (StencilStep, MapStep, *_PLAIN)
 
     def _passes_quads(self, producer: Step, reader: Step) -> bool:
         """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""
         slides = reader.stage.slides or ()
         return bool(
             isinstance(producer, StencilStep)
-            and type(reader) is ContractionStep
+            and type(reader) in _PLAIN
+            and reader.atom
             and reader.atom.k == 4
             and self.layout.isa.row("order_bytes", "int32", reader.lanes)
             and all(slide.is_point and not slide.is_padded for slide in slides)
