@@ -81,7 +81,7 @@ class ContractionStep(Step):
 
     @property
     def _groups(self) -> int:
-        return getattr(self.heavy.component, "groups", 1)
+        return self.heavy.groups
 
     @property
     def _words(self) -> int:
