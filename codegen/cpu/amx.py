@@ -247,6 +247,7 @@ class AmxStep(ContractionStep):
                 for _ in b.provided(count - at - size, *[at + size - count] * (size < SIDE)):
                     starts = [self._first_cell(band, self._strip(band, at + n), channels) for n in range(size)]
                     body.multiply(starts, self._inputs(band.memory), weights)
+                    band.before_tile()
             for done in b.loop("finished", maximum(at - SIDE, 0), minimum(at, count), unroll=1):
                 self._finish_strip(band, done, finisher)
             for strip in range(min(SIDE, most)):
