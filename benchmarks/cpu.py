@@ -63,7 +63,7 @@ NETWORKS = (
     *(Network("dense", file) for file in ("resnet18.onnx", "resnet18_qdq.onnx")),
 )
 GROUPS = ("int8", "f32", "bf16", "dense", "other-int8", "other-f32")
-PARTS = ("networks", "startup", "memory", "overhead", "scaling")
+PARTS = ("networks", "startup", "memory", "overhead", "scaling", "division")
 SCALED_SHAPES = ((1, 3, 224, 224), (8, 3, 224, 224), (1, 3, 448, 448), (1, 3, 896, 896), (1, 3, 1088, 1920))
 WARM_STARTS = 5
 
@@ -163,6 +163,14 @@ def time_scaling(path, threads, seconds):
     return [{"network": path.stem, "threads": threads, "shape": x, "seconds": timings[x].seconds} for x in timings]
 
 
+def model_division(network, path):
+    """From the plans alone. A kernel lasts as long as its busiest thread, whose repeated rows and weights count."""
+    program = df.generate(options.loaded_static(path, (), ()), precision=network.precision)
+    kernels = [dict(kernel.report.cycles) for kernel in program.kernels]
+    speedups = {n: sum(x[1] for x in kernels) / sum(x[n] for x in kernels) for n in kernels[0] if n > 1}
+    return {"network": network.name, "group": network.group, "kernels": len(kernels), "speedups": speedups}
+
+
 def describe_machine():
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else "")
     installed = {x.name.lower().replace("_", "-"): x.version for x in metadata.distributions()}
@@ -235,6 +243,10 @@ def print_results(results):
             shape = "x".join(map(str, x["shape"]))
             cells.append((x["network"], x["threads"], shape, duration(x["seconds"]), f"{per_pixel / base:.2f}"))
         print_table(("Network", ">Threads", ">Input", ">Time", ">Relative time per pixel"), cells, "Scaling")
+    if rows := results.get("division"):
+        cells = [(x["group"], x["network"], x["kernels"], *(f"{y:.1f}x" for y in x["speedups"].values())) for x in rows]
+        headings = ("Class", "Network", ">Kernels", *(f">{n} threads" for n in rows[0]["speedups"]))
+        print_table(headings, cells, "How the work divides (modelled, without the time that threads take to meet)")
 
 
 def draw_chart(rows, path):
@@ -269,11 +281,11 @@ def measure(folders, patterns, groups, threads, parts, kernels, photo, seconds):
         files = {name: x for name, x in files.items() if any(fnmatch.fnmatch(x.stem, glob) for glob in patterns)}
     mobilenets = [files[name] for name in (MOBILENET, MOBILENET_QDQ) if name in files]
     results = {"machine": describe_machine()}
+    networks = networks_in(files, groups or (GROUPS if patterns else GROUPS[:4]))
     if "networks" in parts:
-        networks = networks_in(files, groups or (GROUPS if patterns else GROUPS[:4]))
         rows = [time_network(x, files[x.file], n, photo, seconds, kernels) for x in networks for n in threads]
         results |= {"networks": rows, "means": geometric_means(rows)}
-    with progress("Start-up, memory, overhead and scaling"):
+    with progress("Start-up, memory, overhead, scaling and division"):
         if "startup" in parts:
             results["startup"] = [row for path in mobilenets for row in time_startup(path)]
         if "memory" in parts:
@@ -282,6 +294,8 @@ def measure(folders, patterns, groups, threads, parts, kernels, photo, seconds):
             results["overhead"] = [time_overhead(n) for n in threads]
         if "scaling" in parts:
             results["scaling"] = [row for path in mobilenets for n in threads for row in time_scaling(path, n, seconds)]
+        if "division" in parts:
+            results["division"] = [model_division(network, files[network.file]) for network in networks]
     return results
 
 

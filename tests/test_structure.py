@@ -39,6 +39,8 @@ def test_mobilenet_is_few_kernels_in_little_memory(shared, file):
     for kernel in fused.kernels:
         if kernel.report.multiplies > 10**7:
             assert np.prod(np.floor_divide(kernel.window, kernel.minimum_workload)) >= 7, kernel.heading
+    alone, busiest = (sum(dict(kernel.report.cycles)[threads] for kernel in fused.kernels) for threads in (1, 16))
+    assert 9 * busiest < alone <= 16 * busiest
 
 
 @pytest.mark.parametrize("target", CPUS)

@@ -295,11 +295,20 @@ class PlanarRing(Ring):
     """
 
     @property
+    def _left(self) -> int:
+        """Whole vectors, since a store that straddles two cache lines takes several times as long."""
+        return round_up(self.columns.before, self.lanes)
+
+    @property
+    def _line_words(self) -> int:
+        return self._left + round_up(self.columns.input + self.columns.overhang, self.lanes)
+
+    @property
     def _lines(self) -> Lines:
-        words = self._padded_width, self.columns.before, self.columns.before + self.columns.input
+        words = self._line_words, self._left, self._left + self.columns.input
         return Lines(1, ceil_div(self.channels, self.k), *(max(4, self.encoding.size) * count for count in words))
 
     def _offset(self, cell: Cell) -> Index:
         slot, x = self._locate(cell.position)
         plane = slot * ceil_div(self.channels, self.k) + cell.position[-1] // self.k
-        return first_lane(plane * self._padded_width + x + self.columns.before)
+        return first_lane(plane * self._line_words + self._left + x)

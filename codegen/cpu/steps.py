@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from dynfuse.codegen.bodies import stencils
-from dynfuse.codegen.bodies.depthwise import DepthwiseBody, vectors_with_outliers, weight_planes, words_for
+from dynfuse.codegen.bodies.depthwise import (
+    WIDEST_UNROLLED,
+    DepthwiseBody,
+    vectors_with_outliers,
+    weight_planes,
+    words_for,
+)
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.frame import Frame
@@ -16,6 +22,7 @@ from dynfuse.codegen.cpu.rings import LaneRing, PlanarRing, Ring, TotalsRing
 from dynfuse.codegen.isa.table import Atom, InstructionSet
 from dynfuse.codegen.memory import Memory, Stored
 from dynfuse.codegen.steering import Wishes
+from dynfuse.codegen.storage import CACHE_LINE
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, pixel_tile, vectors
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum
@@ -25,6 +32,7 @@ from dynfuse.ir.units import Stage
 
 VARIANT_PENALTY = 1.015  # for each further copy of a tile's code: it takes cache, and time to compile
 OPERATIONS_PER_MAP = 5
+MOST_PREFETCHING_PIXELS, LEAST_PREFETCHED_TAPS = 256, 2048  # of an image, and bytes of its depthwise weights
 PACKED_VECTORS = 4  # that are narrowed to bytes together
 
 Range = tuple[Index, Index]
@@ -114,6 +122,9 @@ class Step(ABC):
     def begin(self, band: Band) -> None:  # noqa: B027
         """What it does once in a pass, before its chunks."""
 
+    def expect(self, memory: Memory, chunk: Chunk) -> None:  # noqa: B027
+        """What it does before the step that leads it makes this chunk."""
+
     @abstractmethod
     def emit(self, band: Band, chunk: Chunk) -> None: ...
 
@@ -171,6 +182,16 @@ def split(total: int, size: int) -> list[tuple[int, int]]:
     return [(count, part) for count, part in ((total // size, size), (1, total % size)) if count and part]
 
 
+class _PrefetchingBody(DepthwiseBody):
+    def prefetch(self, cell: Cell, pixels: int) -> None:
+        """The weights that a tile of so many pixels will load for this cell's channels."""
+        if self.packed and self.columns.size <= WIDEST_UNROLLED:
+            words = dict.fromkeys(taps for p in range(pixels) for _, taps in words_for(self.columns, p, self.atom.k))
+            for y in self.b.loop("tap_y", 0, self.rows.size):
+                for taps in words:
+                    self.b.effect("prefetch", self._weights(cell, y, taps, 0).inputs[0])
+
+
 class StencilStep(Step):
     """A depthwise convolution, a pool or a resize."""
 
@@ -205,6 +226,14 @@ class StencilStep(Step):
             planes += vectors_with_outliers(weight_planes(self.heavy, self.atom), self.lanes).mean()
         words = len(words_for(columns, 0, self.atom.k)) if self.atom.k > 1 else columns.size
         return rows.size * words * planes * self.atom.issue_slots / self.isa.multiplies_per_cycle * 1.2
+
+    def expect(self, memory: Memory, chunk: Chunk) -> None:
+        """Each tap's weights are a cache line of their own, and a small image has too little work to hide the wait."""
+        is_small = math.prod(self.stage.shape[1:-1]) <= MOST_PREFETCHING_PIXELS
+        if self.atom and is_small and self.weight_bytes >= LEAST_PREFETCHED_TAPS:
+            body = _PrefetchingBody(memory, self.heavy, self.atom)
+            for start, count in memory.b.tiles("vector", chunk[1], CACHE_LINE // 4):
+                body.prefetch(pixel_tile([()], chunk[0] + start, count, self.lanes)[0][0], self.pixels)
 
     def emit(self, band: Band, chunk: Chunk) -> None:
         memory, source = band.memory, self.source(band.memory)

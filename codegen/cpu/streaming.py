@@ -218,6 +218,7 @@ class Stream:
             for step in segment[1:]:
                 assert step.ring
                 step.ring.first_channel = chunk[0] if step.ring.channels < step.ring.type.shape[-1] else Index()
+                step.expect(memory, chunk)
             for step in segment:
                 memory.b.comment(", ".join(x.component.kind for x in step.stage.tensors if x.component))
                 band = Band(memory, image, ranges[step], self._sinks(memory, step))
