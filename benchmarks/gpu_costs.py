@@ -81,7 +81,7 @@ def likely_units(arguments, random):
             cost = scheduler.cost(unit)
             return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.2)
 
-    units = [unit for _ in range(10) for unit in pipeline.fuse(graph, Noisy(), *rest)]
+    units = [unit for _ in range(12) for unit in pipeline.fuse(graph, Noisy(), *rest)]
     return [unit for unit in units if isinstance(scheduler.plan(unit), Plan)]
 
 
@@ -99,7 +99,7 @@ def nearby_plan(scheduler, unit, random):
 
     routines = scheduler.routines(unit)
     with mock.patch.object(planning, "Costs", Noisy):
-        found = planning.plans(routines, scheduler.gpu, replace(NVIDIA, **shaken), scheduler.traffic(unit), count=12)
+        found = planning.plans(routines, scheduler.gpu, replace(scheduler.hardware, **shaken), scheduler.traffic(unit), count=12)
     plan = min(found, key=lambda plan: plan.cycles * random.lognormal(0, 0.1))
     return plan, routines.index(plan.routine)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dynfuse.codegen.cpu.scheduler import CpuScheduler
+from dynfuse.codegen.gpu.hardware import hardware_for
 from dynfuse.codegen.gpu.scheduler import GpuScheduler
 from dynfuse.codegen.isa import instruction_set
 from dynfuse.codegen.layout import Layout
@@ -38,7 +39,9 @@ def build_program(graph: Graph, machine: Machine, options: Options) -> Program:
     }
     layout = Layout(instruction_set(machine), places, ports, options.float_storage)
     scheduler = (
-        GpuScheduler(machine, layout, options) if isinstance(machine, Gpu) else CpuScheduler(machine, layout, options)
+        GpuScheduler(machine, layout, options, hardware_for(graph, machine, options))
+        if isinstance(machine, Gpu)
+        else CpuScheduler(machine, layout, options)
     )
     joins = {graph.tensors[name] for name in options.fuse_after if name in graph.tensors}
     cuts |= {graph.tensors[name] for name in options.split_after if name in graph.tensors}

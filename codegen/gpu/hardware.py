@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 
 from dynfuse.codegen.gpu.configuration import family
+from dynfuse.ir.components.base import Family
+from dynfuse.ir.graph import Graph
 from dynfuse.ir.machine import Gpu
+from dynfuse.ir.options import Options
+
+SHORT_LAYER = 1 << 14  # results for each compute unit, which take about as long as a launch
 
 Numbers = Any  # a number, or an array with one for each plan that is being weighed
 
@@ -121,6 +126,12 @@ MOBILE = Hardware(
 
 
 def hardware(gpu: Gpu) -> Hardware:
-    if family(gpu) != "nvidia":
-        return MOBILE
-    return NVIDIA if "sm_75" in gpu.features else replace(NVIDIA, leg_registers=0)
+    return NVIDIA if family(gpu) == "nvidia" else MOBILE
+
+
+def hardware_for(graph: Graph, gpu: Gpu, options: Options) -> Hardware:
+    """Where the layers are large, the host runs ahead of them, and relays would only hold them to fewer registers."""
+    own, sizes = hardware(gpu), [x.type.size for x in graph.live() if x.family not in (None, Family.MAP, Family.VIEW)]
+    if own.leg_registers and sum(sizes) > len(sizes) * gpu.compute_units * SHORT_LAYER:
+        return replace(own, leg_registers=0, launch=0)
+    return own if "sm_75" in gpu.features and options.fuse else replace(own, leg_registers=0)

@@ -9,7 +9,7 @@ from dynfuse.codegen.gpu.chain import Chain, Routine
 from dynfuse.codegen.gpu.configuration import TEXEL
 from dynfuse.codegen.gpu.flat import Flat
 from dynfuse.codegen.gpu.group import Group
-from dynfuse.codegen.gpu.hardware import hardware
+from dynfuse.codegen.gpu.hardware import Hardware
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.planning import Plan, plans
 from dynfuse.codegen.gpu.relays import as_leg, relayed
@@ -28,6 +28,7 @@ class GpuScheduler:
     gpu: Gpu
     layout: Layout
     options: Options
+    hardware: Hardware
     _plans: dict[tuple[Stage, ...], Plan | Flat | Declined] = field(default_factory=dict)
     _alike: dict[Hashable, tuple[Plan, int] | None] = field(default_factory=dict)
 
@@ -48,14 +49,14 @@ class GpuScheduler:
     def _new_plan(self, unit: Unit) -> Plan | Flat | Declined:
         heavy = unit.stages[0].heavy
         if len(unit.stages) == 1 and (heavy is None or heavy.family == Family.REDUCTION):
-            return Flat(unit, self._layout(unit), self.gpu, hardware(self.gpu))
+            return Flat(unit, self._layout(unit), self.gpu, self.hardware)
         routines = self.routines(unit)
         if isinstance(routines, Declined):
             return routines
         traffic = self.traffic(unit)
-        key = traffic, *(phase.signature for phase in routines[-1].phases)
+        key = traffic, *((len(x.phases), *x[1:]) for x in routines), *(phase.signature for phase in routines[-1].phases)
         if key not in self._alike:  # networks repeat their blocks
-            found = plans(routines, self.gpu, hardware(self.gpu), traffic)
+            found = plans(routines, self.gpu, self.hardware, traffic)
             self._alike[key] = (found[0], routines.index(found[0].routine)) if found else None
         if known := self._alike[key]:
             return known[0]._replace(routine=routines[known[1]])
@@ -78,12 +79,12 @@ class GpuScheduler:
     def written(self, unit: Unit, plan: Plan | Flat) -> Draft:
         memory, tilings, notes = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, []
         options: tuple[str, ...] = ()
-        is_leg = plan.is_leg and self.options.fuse
+        is_leg = plan.is_leg
         if isinstance(plan, Flat):
             team, summary = plan.write(memory), plan.summary()
         else:
             group = Group(unit, plan, memory)
-            team, is_cold = group.team, self.traffic(unit) > hardware(self.gpu).cache_bytes / 16
+            team, is_cold = group.team, self.traffic(unit) > self.hardware.cache_bytes / 16
             with memory.prefetching_weights(team) if is_cold else nullcontext():  # large tensors push the weights out
                 group.write()
             summary = group.summary()
@@ -109,4 +110,4 @@ class GpuScheduler:
         return replace(written, kernel=kernel, leg=leg)
 
     def relayed(self, kernels: Sequence[Kernel], drafts: Sequence[Draft]) -> tuple[Kernel, ...]:
-        return relayed(kernels, [draft.leg for draft in drafts], hardware(self.gpu))
+        return relayed(kernels, [draft.leg for draft in drafts], self.hardware)

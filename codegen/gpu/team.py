@@ -55,7 +55,8 @@ class Team:
     def share(self, count: int, together: int = 1, unroll: int = 1) -> Iterator[Index]:
         """Deals out `count` items in rounds, each to `together` threads."""
         workers = self.threads // together
-        whole = count // workers if unroll > 1 else 0  # in a loop with no condition, so that they may share loads
+        # With no condition, the rounds' loads all start at once. A warp's rounds would keep their weights, and spill.
+        whole = count // workers if unroll > 1 and together == 1 else 0
         rounds = (
             self.b.loop("round", *span, unroll=unroll) for span in ((0, whole), (whole, ceil_div(count, workers)))
         )
