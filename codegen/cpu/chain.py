@@ -190,11 +190,7 @@ class Chain:
         is_whole = (
             all(x.is_partition and x.dilation == 1 for x in (rows, columns)) and columns.size == columns.input > 1
         )
-<<<<<<< Updated upstream
-        return is_whole and type(producer) in (StencilStep, MapStep, *_PLAIN)
-=======
-        return is_whole and type(producer) in (StencilStep, ContractionStep, AmxStep, MapStep)
->>>>>>> Stashed changes
+        return is_whole and type(producer) in (StencilStep, MapStep, AmxStep, *_PLAIN)
 
     def _passes_quads(self, producer: Step, reader: Step) -> bool:
         """Only where packing leaves bytes out of order, and both tiles are free to hold whole groups of pixels."""
