@@ -118,10 +118,11 @@ def measure_one(job):
     delay, kept = cl.Kernel(device.build(DELAY), "delay"), cl.Buffer(device.context, flags, hostbuf=np.ones(1))
     delay.set_args(kept)
     noise = np.random.default_rng(0).uniform(0, 1, 1 << 16)
+    importance = np.array([scheduler.cost(unit) for unit in units])
     while time.time() < deadline:
         ready = []
         while len(ready) < TOGETHER and time.time() < deadline:
-            unit = units[random.integers(len(units))]
+            unit = units[random.choice(len(units), p=importance / importance.sum())]
             plan, routine = nearby_plan(scheduler, unit, random)
             record = {
                 "case": case,
