@@ -66,7 +66,7 @@ def byte_cases():
 
 
 def float_cases():
-    """With infinities and NaNs, which must not meet a weight that is only padding."""
+    """With NaNs, which must not meet a weight that is only padding."""
     g = Example("bf16")
     g.output(g.gemm(image(g, (35, 34), "float32"), floats(1, (34, 19))))
     y = g.conv2d(
@@ -93,6 +93,16 @@ def test_awkward_shapes_match_the_reference_on_any_number_of_threads(cases, used
         assert set(on_tiles) == used and len(on_tiles) == len(contractions)
         check(example, "amx", fuse=True)
         assert HAS_TILES or counter("multiplies") > before
+
+
+@runs
+def test_an_infinity_stays_one_wherever_it_lies_in_a_reduction():
+    """It would be NaN if two loads overlapped, and it met a weight of zero."""
+    g, x = df.Graph(), np.diag(np.full(34, np.inf, np.float32))
+    g.output(g.gemm(g.input("x", x.shape), np.ones((34, 16), np.float32)))
+    with emulated(eager=True):
+        model = df.compile(g, target="amx", precision="bf16")
+        assert model.kernels[0].report.micro_kernels == ("tdpbf16ps",) and np.isposinf(model(x)).all()
 
 
 @runs

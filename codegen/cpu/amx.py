@@ -35,7 +35,7 @@ WORTHWHILE = 0.8  # of the vector units' cycles: their model has been measured, 
 RELOAD_CYCLES = 0.5  # to load a vector of sums and add its bias
 ORDERING_CYCLES = 0.5  # for each vector of the input, to store it with a pixel's channels in order
 TURNING_CYCLES = 2  # for each element of an input that comes in planes
-AMPLE_PIXELS = 224  # in a pass: more would save less than their larger rings cost
+AMPLE_PIXELS = 112  # in a pass: more would save less than their larger rings cost
 TALLEST_HELD = 32  # rows of a narrow image that its ring holds whole, so that a strip can take several
 FINISHED_PIXELS = 4  # in a tile of the output stage
 
