@@ -35,7 +35,8 @@ CYCLES_PER_SECOND = 1.755e9
 FITTED = [x.name for x in fields(NVIDIA) if x.type is float and x.name != "launch"]
 TOGETHER = 6  # kernels that take turns, so that each meets a cold instruction cache as it would in a network
 # Keeps the GPU busy until all launches are queued, so that no time includes a wait for the host.
-DELAY = "kernel void delay(global float *x) { float y = *x; for (int n = 0; n < 400000; n++) y = y * y + n; *x = y; }"
+DELAY = "kernel void delay(global float *x) { float y = *x; for (int n = 0; n < 1500000; n++) y = y * y + n; *x = y; }"
+REWRITE = "kernel void rewrite(global int4 *x, int zero) { x[get_global_id(0)] += zero; }"
 
 
 class Captured(Exception):
@@ -79,9 +80,9 @@ def likely_units(arguments, random):
     class Noisy:
         def cost(self, unit):
             cost = scheduler.cost(unit)
-            return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.2)
+            return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.13)
 
-    units = [unit for _ in range(12) for unit in pipeline.fuse(graph, Noisy(), *rest)]
+    units = [unit for _ in range(8) for unit in pipeline.fuse(graph, Noisy(), *rest)]
     return [unit for unit in units if isinstance(scheduler.plan(unit), Plan)]
 
 
@@ -99,7 +100,9 @@ def nearby_plan(scheduler, unit, random):
 
     routines = scheduler.routines(unit)
     with mock.patch.object(planning, "Costs", Noisy):
-        found = planning.plans(routines, scheduler.gpu, replace(scheduler.hardware, **shaken), scheduler.traffic(unit), count=12)
+        found = planning.plans(
+            routines, scheduler.gpu, replace(scheduler.hardware, **shaken), scheduler.traffic(unit), count=12
+        )
     plan = min(found, key=lambda plan: plan.cycles * random.lognormal(0, 0.1))
     return plan, routines.index(plan.routine)
 
@@ -119,6 +122,14 @@ def measure_one(job):
     delay.set_args(kept)
     noise = np.random.default_rng(0).uniform(0, 1, 1 << 16)
     importance = np.array([scheduler.cost(unit) for unit in units])
+    rewrite = cl.Kernel(device.build(REWRITE), "rewrite")
+
+    def after_its_producer(inputs, launch):
+        """In a network a kernel's inputs have just been written, and lie in the cache if they fit."""
+        for buffer in (x for x in inputs if x.size >= 16):
+            rewrite(queue, (buffer.size // 16,), None, buffer, np.int32(0))
+        return cl.enqueue_nd_range_kernel(queue, *launch)
+
     while time.time() < deadline:
         ready = []
         while len(ready) < TOGETHER and time.time() < deadline:
@@ -153,11 +164,16 @@ def measure_one(job):
                     buffers[root] = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, layout.nbytes(root))
                     cl.enqueue_fill_buffer(queue, buffers[root], pattern[:1].copy(), 0, layout.nbytes(root))
                     cl.enqueue_copy(queue, buffers[root], pattern[: root.type.size].copy())
+                inputs = [
+                    buffer for root, buffer in buffers.items() if not draft.roots[root] and root not in layout.ports
+                ]
                 weights = cl.Buffer(device.context, flags, hostbuf=np.pad(draft.weights, (0, 1)))
                 kernel.set_args(*buffers.values(), weights)
-                launches.append((kernel, (draft.kernel.global_size,), (draft.kernel.local_size,), buffers, weights))
+                launches.append(
+                    (kernel, (draft.kernel.global_size,), (draft.kernel.local_size,), buffers, weights, inputs)
+                )
             cl.enqueue_nd_range_kernel(queue, delay, (1,), (1,))
-            events = [[cl.enqueue_nd_range_kernel(queue, *x[:3]) for x in launches] for _ in range(5)]
+            events = [[after_its_producer(x[5], x[:3]) for x in launches] for _ in range(5)]
             queue.finish()
             with open(out, "a") as file:
                 for (record, draft, _), launch, own in zip(ready, launches, zip(*events, strict=True), strict=True):

@@ -18,6 +18,7 @@ from dynfuse.ir.types import item_size
 UNEVEN_PENALTY = 1.05  # for a second copy of a phase's code, which takes cache and time to compile
 ROUNDS_PENALTY = 1.2  # for a lone stencil: on an H100, many short work-groups keep memory that much busier
 MOST_GROUPS_ON_A_UNIT = 32
+PARTS = 4  # of a unit, which each run whole warps
 
 
 class Tiling(NamedTuple):
@@ -186,9 +187,9 @@ class Costs:
         return registers * self.hardware.register_factor + self.hardware.spare_registers
 
     def _allowed(self, resident: Numbers, threads: Numbers) -> Numbers:
-        """Registers for each thread. A unit's four parts each hold whole warps."""
+        """Registers for each thread."""
         hw = self.hardware
-        share = hw.registers / (up(resident * threads, 4 * hw.warp) * 4 * hw.warp)
+        share = hw.registers / (up(resident * threads, PARTS * hw.warp) * PARTS * hw.warp)
         return np.where(
             self.tiling.registers > 0,
             self.tiling.registers,
@@ -207,11 +208,10 @@ class Costs:
     def turn(self, load: Load, resident: Numbers, registers: Numbers, threads: Numbers) -> Numbers:
         """A phase's cycles, for each work-group of those that take turns on a unit."""
         spilling = np.maximum(1, self._wanted(registers) / self._allowed(resident, threads)) ** self.hardware.spilling
-        return (
-            spilling
-            * np.where(resident > 1, 1, self.hardware.alone)
-            * self._overlapped(load.busy, load.latency / resident)
-        )
+        warps = resident * threads / self.hardware.warp
+        uneven = (up(warps, PARTS) * PARTS / warps) ** self.hardware.uneven_parts
+        alone = np.where(resident > 1, 1, self.hardware.alone)
+        return spilling * alone * self._overlapped(uneven * load.busy, load.latency / resident)
 
     def best_items(self) -> list[Item]:
         """The last phase chooses first, since the others have to make room for a tail's sums."""

@@ -53,6 +53,7 @@ class Hardware:
     code: float = 0.5  # to fetch an instruction for the first time
     special: float = 1.5  # for a warp's exponential or reciprocal
     alone: float = 1.09  # how much slower a work-group is with no other to fill its waits at barriers
+    uneven_parts: float = 0.0  # the power of the busiest part's excess of warps that it slows a phase by
     last_wave: float = 0.4  # how much of its empty places a last, partial wave of work-groups pays for
     overlap: float = 2.0  # the norm that combines times which partly overlap
 
@@ -70,14 +71,14 @@ NVIDIA = Hardware(
     registers_per_thread=248,
     local_bytes=200 << 10,
     searches_tiles=True,
-    issue=0.177,
+    issue=0.155,
     line=0.797,
     matrix=0.691,
-    cache_rate=80.5,
+    cache_rate=110,
     memory_rate=12.8,
     cache_bytes=24 << 20,
     instruction_latency=1.3,
-    load_latency=581,
+    load_latency=480,
     barrier=46.9,
     start=7000,
     launch=9600,
@@ -88,17 +89,18 @@ NVIDIA = Hardware(
     item_instructions=9.69,
     place_instructions=3.85,
     place_registers=0.908,
-    spare_registers=29.8,
+    spare_registers=28.5,
     register_factor=0.884,
-    spilling=1.18,
+    spilling=0.9,
     global_line=0.963,
     sector=26.2,
     unit_rate=170,
     matrix_latency=3.73,
     code=0.49,
+    uneven_parts=0.4,
     last_wave=0.329,
     special=0.947,
-    overlap=1.47,
+    overlap=1.52,
 )
 
 # From the published shape of a Mali Valhall core. We have none to time.

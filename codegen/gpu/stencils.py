@@ -152,7 +152,7 @@ class DepthwisePhase(StencilPhase):
         weight_loads = taps * np.ceil(n / 4) * (1 + (self.atom.k > 1))
         return Work(
             loading.instructions + sums * taps * (2 if self.atom.sums == "int32" else 1) + weight_loads,
-            loading.lines + taps * np.maximum(1, n * np.minimum(width / n, 32) / 32),
+            loading.lines + (taps + 1) * n,  # threads that load the same weights take no less time
             loading.waits,
             sums + np.minimum(item.rows, rows.size) * columns.size * n + across * n / 2,
         )
