@@ -150,7 +150,8 @@ class Stream:
                 fetching = step.weight_bytes * (first_time + (passes - 1) * self._cycles_per_byte(resident))
                 cycles += part * max(work + fetching * UNHIDDEN, fetching)
                 private = sum(buffer.nbytes for buffer in step.buffers if buffer is not step.ring)
-                cycles += 2 * passes * private * self._cycles_per_byte(sum(rings))
+                if private > self.cpu.l1_bytes / 8:  # a smaller one is used again and again, and stays in L1
+                    cycles += 2 * passes * private * self._cycles_per_byte(sum(rings))
                 if ring := step.ring:
                     row_bytes = ring.columns.input * ring.type.shape[-1] * ring.encoding.size
                     moved = 2 * images * min(ring.rows.span(needed[step]), ring.rows.input) * row_bytes
