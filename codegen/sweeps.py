@@ -95,28 +95,28 @@ def memory_sinks(unit: Unit, memory: Memory) -> Sinks:
     return [(x, Stored(memory, x)) for x in unit.stages[-1].tensors if x in unit.stored]
 
 
-def map_sweep(unit: Unit, layout: Layout, lanes: int, may_turn: bool = False) -> tuple[Sweep, float]:
-    """The longest rows that keep loads and stores whole, and their cost in vectors."""
+def map_sweep(unit: Unit, layout: Layout, lanes: int, may_turn: bool = False, together: int = 1) -> tuple[Sweep, float]:
+    """The longest rows that keep loads and stores whole, and their cost in vectors. A tile is `together` of them."""
     shape = unit.stages[0].shape
     plain = [Sweep(shape, split, lanes) for split in range(max(len(shape), 1)) if not split or shape[split - 1] > 1]
     options = []
     for sweep in [*plain, *(_turning_sweeps(unit, layout, lanes) if may_turn and lanes > 1 else ())]:
-        cost, is_whole = _tile_cost(sweep, unit, layout)
+        cost, is_whole = _tile_cost(sweep, unit, layout, together)
         options.append((sweep, sweep.rows * (ceil_div(sweep.length, lanes) * cost + ROW_OVERHEAD)))
         if is_whole:
             break
     return min(options, key=lambda option: option[1])
 
 
-def _tile_cost(sweep: Sweep, unit: Unit, layout: Layout) -> tuple[float, bool]:
-    """From a trial of the first one: its cost in vectors, and whether all its loads and stores are whole."""
+def _tile_cost(sweep: Sweep, unit: Unit, layout: Layout, together: int) -> tuple[float, bool]:
+    """From a trial of the first one: each column's cost in vectors, and whether all its loads and stores are whole."""
     trial = Memory(layout, unit.stored)
     for row in trial.b.loop("row", 0, sweep.rows):
-        for start, size in trial.b.tiles("x", sweep.length, sweep.lanes):
+        for start, size in trial.b.tiles("x", sweep.length, together * sweep.lanes):
             for tile in sweep.tiles(trial.b, row, start, size):
                 finish_tile(trial, unit.stages[0], tile, None, memory_sinks(unit, trial))
                 slow = trial.b.slow_accesses
-                return len(tile) + slow * SLOW_ACCESS * tile[0][0].count, not slow
+                return len(tile) + slow * SLOW_ACCESS * tile[0][0].count / len(tile[0]), not slow
     return 0, True
 
 

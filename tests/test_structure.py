@@ -111,6 +111,17 @@ def test_a_large_image_is_pooled_by_rows_in_the_kernel_that_makes_it(target):
     assert "average_pool2d 1x56" in first.heading and first.window[0] == 56
 
 
+@pytest.mark.parametrize("target", CPUS[:2])
+def test_shuffled_channels_and_constants_for_each_channel_move_in_whole_vectors(target):
+    g, x = image(14, 14, 96)
+    shuffled = g.reshape(g.transpose(g.reshape(x, (1, 14, 14, 2, 48)), (0, 1, 2, 4, 3)), x.shape)
+    g.output(g.concat([shuffled[..., :48], g.given(floats(1, (1, 14, 14, 48)))]))
+    for channels in (24, 200):
+        x = g.given(floats(2, (1, 56, 56, channels)))
+        g.output(g.conv2d(g.activation(x * floats(3, channels), "relu"), floats(4, (32, 1, 1, channels))))
+    assert not any("gathered" in kernel.function for kernel in df.generate(g, target).kernels)
+
+
 def dense_convolutions():
     g = Example()
     for seed, (shape, outputs, padding) in enumerate((((2, 7, 9, 17), 35, "same"), ((1, 16, 12, 16), 16, "valid"))):

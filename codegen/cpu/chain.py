@@ -15,7 +15,7 @@ from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring, TotalsRing
 from dynfuse.codegen.cpu.stacking import StackedStep
-from dynfuse.codegen.cpu.steps import MapStep, ReductionStep, StencilStep, Step
+from dynfuse.codegen.cpu.steps import LONGEST_PERIOD, MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.relaxed import HALVES
 from dynfuse.codegen.isa.table import Atom, plain_atom
@@ -206,9 +206,12 @@ class Chain:
             and not (producer.wishes.pixels or reader.wishes.pixels)
         )
 
-    def _runs_on(self, step: Step) -> bool:
-        """Whether each operand's next pixel follows straight on. Small constants are kept repeated, and so do."""
+    def _runs_on(self, step: MapStep) -> bool:
+        """Whether each operand's next pixel follows straight on. Small constants do, if their period is short."""
         varying = (x for x in step.stage.operands if x.value is None and x.type.size > 1)
+        by_channel = any(x.value is not None and x.type.size > 1 for x in step.stage.operands)
+        if by_channel and step.period > LONGEST_PERIOD:
+            return False
         return len(step.stage.shape) > 1 and all(
             x.type.shape[-2:] == step.stage.shape[-2:]
             and (self.layout.stride(x, -1), self.layout.stride(x, -2)) == (1, step.channels)

@@ -26,12 +26,13 @@ class Flat:
     def __post_init__(self) -> None:
         (self.stage,) = self.unit.stages
         self.lanes, heavy = lanes_for(self.stage, self.layout), self.stage.heavy
+        together = 1 if heavy or self.lanes == 1 else 4
         if heavy:
             self.sweep = reduction_sweep(self.unit, self.lanes, may_turn=True)
             vectors = 4 * heavy.inputs[0].type.size / self.lanes + 8 * self.sweep.rows
         else:
-            self.sweep, vectors = map_sweep(self.unit, self.layout, self.lanes, may_turn=True)
-        self.block = self.sweep.lanes * (1 if heavy or self.lanes == 1 else 4)
+            self.sweep, vectors = map_sweep(self.unit, self.layout, self.lanes, may_turn=True, together=together)
+        self.block = self.sweep.lanes * together
         operations = vectors * (2 + OPERATIONS_PER_MAP * len(self.stage.maps))
         cycles = (
             operations / self.layout.isa.operations_per_cycle + sum(bytes_of_tensors(self.unit, self.layout)) / FAR_RATE

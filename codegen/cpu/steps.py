@@ -27,12 +27,13 @@ from dynfuse.codegen.tile import Cell, Source, Tile, Values, pixel_tile, vectors
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum
 from dynfuse.ir.machine import Cpu
-from dynfuse.ir.types import ceil_div, item_size
+from dynfuse.ir.types import ceil_div, item_size, round_up
 from dynfuse.ir.units import Stage
 
 VARIANT_PENALTY = 1.015  # for each further copy of a tile's code: it takes cache, and time to compile
 OPERATIONS_PER_MAP = 5
 MOST_PREFETCHING_PIXELS, LEAST_PREFETCHED_TAPS = 256, 2048  # of an image, and bytes of its depthwise weights
+LONGEST_PERIOD = 7  # vectors
 PACKED_VECTORS = 4  # that are narrowed to bytes together
 
 Range = tuple[Index, Index]
@@ -169,6 +170,8 @@ class Step(ABC):
     def _allowed_pixels(self, most: int, multiple: int) -> list[int]:
         if self.wishes.pixels:
             return [min(self.wishes.pixels, self.width)]
+        if isinstance(self.ring, PlanarRing) and self.ring.channels <= self.ring.k:
+            most = min(most, self.isa.registers // 4)  # its taps are unrolled, and x waits in registers for the next
         fitting = [m for m in range(1, min(most, self.width) + 1) if m % multiple == 0 or m == self.width]
         return fitting or [min(multiple, self.width)]
 
@@ -278,10 +281,20 @@ class MapStep(Step):
             self.channels / (ceil_div(self.channels, self.lanes) * self.lanes) if dense else 1
         )
 
+    @property
+    def period(self) -> int:
+        """The vectors of a row after which the same channels are in the same lanes again."""
+        return self.channels // math.gcd(self.channels, self.lanes)
+
+    @property
+    def _run(self) -> int:
+        """Where it can, a whole number of periods, so that constants for each channel are the same in every tile."""
+        return self.lanes * (round_up(4, self.period) if self.period <= LONGEST_PERIOD else 4)
+
     def describe(self) -> str:
         if isinstance(self.filled, PlanarRing):
             return f"{self.lanes} pixels of each plane"
-        return f"{4 * self.lanes} elements of a row" if self.across_pixels else super().describe()
+        return f"{self._run} elements of a row" if self.across_pixels else super().describe()
 
     def emit(self, band: Band, chunk: Chunk) -> None:
         for tile in self._tiles(band, chunk):
@@ -301,7 +314,7 @@ class MapStep(Step):
                         yield [[cell(y, x, first + plane, count) for x, count in spans] for plane in range(planes)]
         elif self.across_pixels:
             for y, length in self._rows(band):
-                for start, size in b.tiles("element", length * self.channels, 4 * lanes):
+                for start, size in b.tiles("element", length * self.channels, self._run):
                     spans = vectors(start, size, lanes)
                     yield [[cell(y, at // self.channels, at % self.channels, count) for at, count in spans]]
         else:
