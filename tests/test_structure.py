@@ -115,7 +115,7 @@ def test_a_large_image_is_pooled_by_rows_in_the_kernel_that_makes_it(target):
 def test_shuffled_channels_and_constants_for_each_channel_move_in_whole_vectors(target):
     g, x = image(14, 14, 96)
     shuffled = g.reshape(g.transpose(g.reshape(x, (1, 14, 14, 2, 48)), (0, 1, 2, 4, 3)), x.shape)
-    g.output(g.concat([shuffled[..., :48], g.given(floats(1, (1, 14, 14, 48)))]))
+    g.output(g.concat([shuffled[:, :, :, :48], g.given(floats(1, (1, 14, 14, 48)))]))
     for channels in (24, 200):
         x = g.given(floats(2, (1, 56, 56, channels)))
         g.output(g.conv2d(g.activation(x * floats(3, channels), "relu"), floats(4, (32, 1, 1, channels))))
