@@ -1,7 +1,7 @@
 """dynfuse beside torch.compile on an NVIDIA GPU: the table of docs/gpu.md.
 
     pip install torch torchvision timm onnxscript onnxruntime
-    python benchmarks/gpu.py [--int8 MOBILENET.tflite] [--kernels] [PATTERN]
+    python benchmarks/gpu.py [--int8 MOBILENET.tflite] [--also TIMM_NETWORK] [--kernels] [PATTERN]
 
 Each case compiles in a process of its own. When all have, they are timed one at a time.
 """
@@ -52,7 +52,7 @@ def network(case, folder):
     import export_models
     import torch
 
-    images = export_models.calibration_images(None)
+    images = export_models.calibration_images(None, export_models.SIZE)
     module = export_models.with_random_weights(export_models.timm.create_model, case.name, images)
     torch.onnx.export(module, (torch.from_numpy(images[:1]),), folder / "model.onnx", input_names=["x"], verbose=False)
     x = np.random.default_rng(1).standard_normal((case.batch, *images.shape[1:]), np.float32)
@@ -156,7 +156,8 @@ def run(case, int8, shows_kernels, ready, turn):
         seconds = {name: timing.seconds for name, timing in interleaved(calls, 1).items()}
         kernels = profile(model, [x], 0.1).kernels if shows_kernels else ()
     ratio, times = seconds["peer"] / seconds["ours"], ", ".join(f"{name} {1e6 * x:.0f}" for name, x in seconds.items())
-    lines = [f"{case}: {ratio:.2f}x; µs: {times}; {len(model.kernels)} kernels; {'; '.join(notes)}"]
+    counts = f"{len(model.kernels)} kernels in {len(model.program.launches)} launches"
+    lines = [f"{case}: {ratio:.2f}x; µs: {times}; {counts}; {'; '.join(notes)}"]
     for kernel in kernels:
         taken, memory, compute = 1e6 * np.array(
             [kernel.seconds, kernel.memory_floor_seconds, kernel.compute_floor_seconds]
@@ -168,9 +169,11 @@ def run(case, int8, shows_kernels, ready, turn):
 @click.command(help=__doc__)
 @click.argument("pattern", default="")
 @click.option("--int8", type=click.Path(exists=True), help="A quantised MobileNetV2, to time beside our f16.")
+@click.option("--also", multiple=True, help="Another timm network, to time in f16 at both batch sizes.")
 @click.option("--kernels", is_flag=True, help="Show each kernel's time beside its floors.")
-def main(pattern, int8, kernels):
-    cases, context = [case for case in CASES if re.search(pattern, str(case))], multiprocessing.get_context("spawn")
+def main(pattern, int8, also, kernels):
+    known = [*CASES, *(Case(name, batch) for name in also for batch in (64, 1))]
+    cases, context = [case for case in known if re.search(pattern, str(case))], multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         shared = manager.Barrier(len(cases)), manager.Lock()
         futures = {case: pool.submit(run, case, int8, kernels, *shared) for case in cases}

@@ -1,5 +1,6 @@
 """Between a depthwise convolution and a pool over blocks: each item's total, in place of its pixels."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -26,8 +27,7 @@ class Totals(LocalBuffer):
 
     def __post_init__(self) -> None:
         self.parts = (1, *map(ceil_div, self.block, self.item))  # of a block, along each axis
-        origin, size = ([x * count for x, count in zip(own, self.parts, strict=True)] for own in self.area)
-        self.area = Area(tuple(origin), tuple(size))
+        self.area = Area(*(tuple(map(operator.mul, own, self.parts)) for own in self.area))
         super().__post_init__()
 
     def _combined(self, values: Iterable[Value]) -> Value:
