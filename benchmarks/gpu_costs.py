@@ -3,7 +3,8 @@
     python benchmarks/gpu_costs.py measure TIMES.jsonl MODEL.onnx:64:f16 MODEL.onnx:1:f16 ... --seconds 200
     python benchmarks/gpu_costs.py fit TIMES.jsonl
 
-`measure` times plans near the ones that the scheduler would choose, and checks that a unit's plans all agree.
+`measure` builds each network again and again, with cuts and plans near those that the scheduler would choose. It times
+the kernels where they stand, since what is in the cache matters, and checks that all the builds agree.
 """
 
 import fcntl
@@ -21,36 +22,38 @@ import numpy as np
 
 import dynfuse as df
 from dynfuse import pipeline
-from dynfuse.backends import sources
 from dynfuse.codegen.gpu import planning
 from dynfuse.codegen.gpu.costs import Costs, Tiling
 from dynfuse.codegen.gpu.hardware import NVIDIA
 from dynfuse.codegen.gpu.phase import Item
 from dynfuse.codegen.gpu.planning import Plan
+from dynfuse.codegen.gpu.scheduler import GpuScheduler
 from dynfuse.codegen.targets import named
 from dynfuse.ir.options import Options
 from dynfuse.ir.units import Declined
 
 CYCLES_PER_SECOND = 1.755e9
 FITTED = [x.name for x in fields(NVIDIA) if x.type is float and x.name != "launch"]
-TOGETHER = 6  # kernels that take turns, so that each meets a cold instruction cache as it would in a network
-# Keeps the GPU busy until all launches are queued, so that no time includes a wait for the host.
-DELAY = "kernel void delay(global float *x) { float y = *x; for (int n = 0; n < 1500000; n++) y = y * y + n; *x = y; }"
-REWRITE = "kernel void rewrite(global int4 *x, int zero) { x[get_global_id(0)] += zero; }"
+EVENT_SECONDS = 1.4e-6  # that timing a kernel adds to it: the sum of a network's times, less its wall time, for each
 
 
 class Captured(Exception):
     pass
 
 
-def fusing(case, machine):
-    """The arguments that the fuser would get for "path:batch:precision"."""
+def loaded(case):
+    """The graph and the options for "path:batch:precision"."""
     path, batch, precision = case.split(":")
     ((name, x),) = df.load(path).inputs.items()
-    graph = df.load(path, shapes={name: (int(batch), *x.shape[1:])})
+    return df.load(path, shapes={name: (int(batch), *x.shape[1:])}), Options(precision=precision or None)
+
+
+def fusing(case, machine):
+    """The arguments that the fuser would get."""
+    graph, options = loaded(case)
     with mock.patch.object(pipeline, "fuse", side_effect=Captured) as fuse:
         try:
-            pipeline.build_program(graph, machine, Options(precision=precision or None))
+            pipeline.build_program(graph, machine, options)
         except Captured:
             return fuse.call_args.args
 
@@ -71,19 +74,6 @@ def signature(unit):
             for stage in unit.stages
         ]
     )
-
-
-def likely_units(arguments, random):
-    """Those that the fuser chooses when the costs are noisy, each as often as it is chosen."""
-    graph, scheduler, *rest = arguments
-
-    class Noisy:
-        def cost(self, unit):
-            cost = scheduler.cost(unit)
-            return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.13)
-
-    units = [unit for _ in range(8) for unit in pipeline.fuse(graph, Noisy(), *rest)]
-    return [unit for unit in units if isinstance(scheduler.plan(unit), Plan)]
 
 
 def nearby_plan(scheduler, unit, random):
@@ -107,85 +97,57 @@ def nearby_plan(scheduler, unit, random):
     return plan, routines.index(plan.routine)
 
 
-def measure_one(job):
-    case, seed, deadline, out = job
-    import pyopencl as cl
+def nearby_programs(case, machine, random):
+    """Endlessly: a program, and for each of its kernels a record of its plan, or None."""
+    (graph, options), records, known_plans = loaded(case), [], {}
 
+    class Shaken(GpuScheduler):
+        def __init__(self, *arguments):
+            super().__init__(*arguments, _alike=known_plans)
+
+        def cost(self, unit):
+            cost = super().cost(unit)
+            return cost if isinstance(cost, Declined) else cost * random.lognormal(0, 0.13)
+
+        def write(self, unit):
+            plan, record = self.plan(unit), None
+            if isinstance(plan, Plan):
+                plan, routine = nearby_plan(self, unit, random)
+                record = {"case": case, "unit": signature(unit), "routine": routine}
+                record |= {"tiling": plan.tiling, "items": plan.items}
+            records.append(record)
+            return self.written(unit, plan)
+
+    while True:
+        with mock.patch.object(pipeline, "GpuScheduler", Shaken):
+            program = pipeline.build_program(graph, machine, options)
+        yield replace(program, relayed=()), records.copy()
+        records.clear()
+
+
+def timed(program, records, out):
+    """Adds the records to the file with their times, and returns the result."""
+    model, (port,), random = df.Model(program), program.inputs, np.random.default_rng(0)
+    x = random.uniform(0, 2 if "float" in port.dtype else 127, port.shape[1:]).astype(port.dtype)
+    x = np.repeat(x[None], port.shape[0], axis=0)
+    with open(out, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        for record, seconds in zip(records, model.time_kernels(x, repeats=9), strict=True):
+            if record:
+                print(json.dumps(record | {"seconds": seconds - EVENT_SECONDS}), file=file)
+        return model(x).astype(np.float32)
+
+
+def measure_one(case, seed, deadline, out):
     from dynfuse.backends.opencl_device import chosen_device
 
-    device, random = chosen_device(), np.random.default_rng(seed)
-    queue = cl.CommandQueue(device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    arguments = fusing(case, device.machine)
-    scheduler, units, seen = arguments[1], likely_units(arguments, random), set()
-    layout, flags = scheduler.layout, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-    delay, kept = cl.Kernel(device.build(DELAY), "delay"), cl.Buffer(device.context, flags, hostbuf=np.ones(1))
-    delay.set_args(kept)
-    noise = np.random.default_rng(0).uniform(0, 1, 1 << 16)
-    importance = np.array([scheduler.cost(unit) for unit in units])
-    rewrite = cl.Kernel(device.build(REWRITE), "rewrite")
-
-    def after_its_producer(inputs, launch):
-        """In a network a kernel's inputs have just been written, and lie in the cache if they fit."""
-        for buffer in (x for x in inputs if x.size >= 16):
-            rewrite(queue, (buffer.size // 16,), None, buffer, np.int32(0))
-        return cl.enqueue_nd_range_kernel(queue, *launch)
-
+    programs, first = nearby_programs(case, chosen_device().machine, np.random.default_rng(seed)), None
     while time.time() < deadline:
-        ready = []
-        while len(ready) < TOGETHER and time.time() < deadline:
-            unit = units[random.choice(len(units), p=importance / importance.sum())]
-            plan, routine = nearby_plan(scheduler, unit, random)
-            record = {
-                "case": case,
-                "unit": signature(unit),
-                "routine": routine,
-                "tiling": plan.tiling,
-                "items": plan.items,
-            }
-            if repr(record) in seen:
-                continue
-            seen.add(repr(record))
-            draft = scheduler.written(unit, plan)
-            built = device.build(sources.joined([draft.kernel]), [*draft.kernel.options, "-cl-nv-verbose"])
-            record["log"] = " ".join(
-                x
-                for x in built.get_build_info(device.device, cl.program_build_info.LOG).splitlines()
-                if "registers" in x or "spill" in x
-            )
-            ready.append((record, draft, cl.Kernel(built, draft.kernel.symbol)))
-        with open(f"{out}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            launches = []
-            for _, draft, kernel in ready:
-                buffers = {}
-                for root in draft.roots:
-                    encoding = layout.encoding(root)
-                    pattern = encoding.encoded(noise if "float" in root.dtype else (noise * 100).astype(int))
-                    buffers[root] = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, layout.nbytes(root))
-                    cl.enqueue_fill_buffer(queue, buffers[root], pattern[:1].copy(), 0, layout.nbytes(root))
-                    cl.enqueue_copy(queue, buffers[root], pattern[: root.type.size].copy())
-                inputs = [
-                    buffer for root, buffer in buffers.items() if not draft.roots[root] and root not in layout.ports
-                ]
-                weights = cl.Buffer(device.context, flags, hostbuf=np.pad(draft.weights, (0, 1)))
-                kernel.set_args(*buffers.values(), weights)
-                launches.append(
-                    (kernel, (draft.kernel.global_size,), (draft.kernel.local_size,), buffers, weights, inputs)
-                )
-            cl.enqueue_nd_range_kernel(queue, delay, (1,), (1,))
-            events = [[after_its_producer(x[5], x[:3]) for x in launches] for _ in range(5)]
-            queue.finish()
-            with open(out, "a") as file:
-                for (record, draft, _), launch, own in zip(ready, launches, zip(*events, strict=True), strict=True):
-                    root = max((x for x in draft.roots if draft.roots[x]), key=lambda x: x.name)
-                    result = np.empty(min(root.type.size, 1 << 18), layout.encoding(root).dtype)
-                    cl.enqueue_copy(queue, result, launch[3][root])
-                    record["seconds"] = 1e-9 * float(np.median([x.profile.end - x.profile.start for x in own]))
-                    record["check"] = [
-                        root.name,
-                        float(np.abs(result.astype(np.float32)) @ np.resize(noise, result.size).astype(np.float32)),
-                    ]
-                    print(json.dumps(record), file=file)
+        program, records = next(programs)
+        result = timed(program, records, out)
+        first = result if first is None else first
+        if not np.linalg.norm(result - first) <= 0.03 * np.linalg.norm(first):
+            click.echo(f"disagrees with the first build: {records}")
 
 
 @click.group()
@@ -200,16 +162,7 @@ def main():
 def measure(out, cases, seconds):
     count, deadline = max(len(cases), os.cpu_count()), time.time() + seconds
     with multiprocessing.get_context("spawn").Pool(count) as pool:
-        pool.map(measure_one, [(cases[n % len(cases)], [n, int(deadline)], deadline, out) for n in range(count)], 1)
-    checks = defaultdict(list)
-    for record in map(json.loads, Path(out).read_text().splitlines()):
-        checks[record["case"], record["unit"], record["check"][0]].append(record)
-    for records in checks.values():
-        usual = np.median([record["check"][1] for record in records])
-        for record in records:
-            if not np.isclose(record["check"][1], usual, rtol=2e-3):
-                click.echo(f"disagrees with {usual}: {record}")
-    click.echo(f"{sum(map(len, checks.values()))} kernels timed")
+        pool.starmap(measure_one, [(cases[n % len(cases)], [n, int(deadline)], deadline, out) for n in range(count)], 1)
 
 
 def problems(records, target):
@@ -224,7 +177,7 @@ def problems(records, target):
             graph, mock.Mock(cost=lambda unit, units=units: bool(units.setdefault(signature(unit), unit))), *rest
         )
         for key, own in by_unit.items():
-            if key not in units or len(own) < 8:
+            if key not in units or len(own) < 4:
                 continue
             routines, parts = scheduler.routines(units[key]), []
             own.sort(key=lambda record: record["routine"])
