@@ -15,7 +15,7 @@ from dynfuse.codegen.cpu.dots import DotStep
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.cpu.rings import LaneRing, PixelRing, PlanarRing, QuadRing, Ring, TotalsRing
 from dynfuse.codegen.cpu.stacking import StackedStep
-from dynfuse.codegen.cpu.steps import LONGEST_PERIOD, MapStep, ReductionStep, StencilStep, Step
+from dynfuse.codegen.cpu.steps import FEWEST_SUMS, LONGEST_PERIOD, MapStep, ReductionStep, StencilStep, Step
 from dynfuse.codegen.cpu.winograd import WinogradStep
 from dynfuse.codegen.isa.relaxed import HALVES
 from dynfuse.codegen.isa.table import Atom, plain_atom
@@ -181,6 +181,8 @@ class Chain:
                 producer.across_pixels = self._runs_on(producer) or channels < producer.lanes / 4
         if isinstance(producer, MapStep):
             producer.filled = ring
+            is_near = self.layout.nbytes(feed) <= self.cpu.l2_bytes / 2  # or else short runs would wait for memory
+            producer.by_lines = is_near and bool(atom) and reader.width >= FEWEST_SUMS and not reader.wishes.channels
         return ring
 
     def _pools_whole_rows(self, producer: Step, reader: Step) -> bool:

@@ -33,6 +33,7 @@ from dynfuse.ir.units import Stage
 VARIANT_PENALTY = 1.015  # for each further copy of a tile's code: it takes cache, and time to compile
 OPERATIONS_PER_MAP = 5
 MOST_PREFETCHING_PIXELS, LEAST_PREFETCHED_TAPS = 256, 2048  # of an image, and bytes of its depthwise weights
+FEWEST_SUMS = 6  # in a stencil's tile, to keep the multipliers busy
 LONGEST_PERIOD = 7  # vectors
 PACKED_VECTORS = 4  # that are narrowed to bytes together
 
@@ -207,9 +208,8 @@ class StencilStep(Step):
             most = 2  # and four vectors, since each vector's pass over an image in memory fetches it again
 
         def cycles(m: int) -> float:
-            """Too few sums at once leave the multipliers waiting."""
             parts = split(self.width, m)
-            return sum(count * (max(size, 6) + 1) for count, size in parts) * VARIANT_PENALTY ** len(parts)
+            return sum(count * (max(size, FEWEST_SUMS) + 1) for count, size in parts) * VARIANT_PENALTY ** len(parts)
 
         self.pixels = min(self._allowed_pixels(most, multiple), key=cycles)
         self.vectors = self._wished_vectors or (1 if self.pixels >= 4 else min(4, ceil_div(self.channels, self.lanes)))
@@ -262,13 +262,17 @@ class MapStep(Step):
 
     filled: Ring | None = None
     across_pixels: bool = False  # a row's pixels and channels are taken as one run
+    by_lines: bool = False  # a chunk is one cache line of each pixel, so that its ring stays in L1
 
     @property
     def chunk(self) -> int:
-        return super().chunk if isinstance(self.filled, LaneRing) else self.channels
+        if not isinstance(self.filled, LaneRing):
+            return self.channels
+        line = round_up(CACHE_LINE // item_size(self.filled.type.dtype), self.lanes)
+        return min(super().chunk, line) if self.by_lines else super().chunk
 
     def choose_tile(self, multiple: int) -> None:
-        self.vectors = min(4, ceil_div(self.channels, self.lanes))
+        self.vectors = min(4, ceil_div(self.chunk, self.lanes))
         self.pixels = min(self.width, max(multiple, 4 // self.vectors // multiple * multiple))
 
     def _cycles_per_vector(self) -> float:
