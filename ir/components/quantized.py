@@ -22,6 +22,8 @@ from dynfuse.ir.types import (
     sizes_agree,
 )
 
+SATURATED_STEPS = 2**17  # from any zero point
+
 
 def _zero_point(m: Maths, quant: Quant, rank: int) -> Operand:
     zero = quant.zero_point
@@ -51,7 +53,10 @@ class Quantize(Map):
     def formula(self, m: Maths, types: Types, *operands: Operand) -> Operand:
         rank = types[0].rank
         steps = operands[0] / m.constant(self.quant.spread(self.quant.scales, rank))
-        steps = formulas.confine(m, steps, -(2**17), 2**17)
+        return self.stored(m, formulas.confine(m, steps, -SATURATED_STEPS, SATURATED_STEPS), rank)
+
+    def stored(self, m: Maths, steps: Operand, rank: int) -> Operand:
+        """From the quotient, which must fit int32 with room for the zero point."""
         rounded = formulas.round_away(m, steps) if self.ties_away else m.nearest_int(steps)
         return m.clip(rounded + _zero_point(m, self.quant, rank), *integer_range(self.dtype))
 
