@@ -84,6 +84,21 @@ def test_pow_has_the_special_values_of_c(target):
     assert np.array_equal(np.signbit(result[expected == 0]), np.signbit(expected[expected == 0]))
 
 
+@pytest.mark.parametrize("target", ["cpu", "avx2", "neon"], indirect=True)
+def test_quantize_rounds_as_a_division_would_beside_every_tie(target):
+    random = np.random.default_rng(0)
+    scales = np.float32([*2 ** random.uniform(-8, 0, 2040), *(1 - np.arange(8) * 2.0**-24)])
+    ties = ((np.arange(-130, 130)[:, None] + 0.5) * scales).astype(np.float32)
+    near = [(ties.view(np.int32) + step).view(np.float32) for step in range(-2, 3)]
+    x = np.concatenate([*near, np.float32([[np.inf], [-np.inf], [np.nan], [3e38], [-3e38], [0]]).repeat(2048, 1)])
+    g = df.Graph()
+    g.output(g.quantize(g.input("x", x.shape), df.Quant(scales, 0, axis=1), "int8"))
+    model = df.compile(g, target=target)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(model(x), np.nan_to_num(np.rint(x / scales), nan=-128).clip(-128, 127))
+    assert "reciprocals" in model.kernels[0].function
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["cpu"]:
         print(name, {function: round(float(error), 2) for function, error in errors(name, 499).items()})

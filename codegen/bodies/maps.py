@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dynfuse.codegen.approximations import gated_by_division
 from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.quantizing import can_multiply, quantized
 from dynfuse.codegen.tile import Cell, Sink, Tile, Values
 from dynfuse.codegen.values import Value
 from dynfuse.ir.components.maps import Map
+from dynfuse.ir.components.quantized import Quantize
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.types import working_dtype
 from dynfuse.ir.units import Stage
@@ -36,6 +38,9 @@ def mapped(memory: Memory, stage: Stage, cell: Cell, known: Mapping[Tensor, Valu
             m.convert(values[x], working_dtype(x.dtype)) if x in values else memory.operand(x, cell, stage.shape)
             for x in tensor.inputs
         ]
-        result = tensor.component.formula(m, tensor.input_types, *operands)
+        if isinstance(tensor.component, Quantize) and can_multiply(tensor.component, operands[0]):
+            result = quantized(m, tensor.component, operands[0], tensor.type.rank)
+        else:
+            result = tensor.component.formula(m, tensor.input_types, *operands)
         values[tensor] = gated_by_division(m.convert(result, working_dtype(tensor.dtype)))
     return values
