@@ -146,6 +146,21 @@ def narrow_convolutions():
     return g
 
 
+def half_vectors():
+    g, quant, x = Example(), df.Quant(0.1, 3), floats(0, (1, 9, 31, 3))
+    x[0, 4, 8, 2], x[0, 1, 21, 0] = np.inf, np.nan
+    g.output(g.conv2d(g.given(x), floats(1, (7, 3, 3, 3)), floats(2, 7), padding="same", stride=2))
+    for width, outputs in ((27, 24), (8, 37)):
+        x = g.given(integers(3, (1, 5, width, 72), "uint8"), quant)
+        x = g.depthwise_conv2d(x, g.constant(integers(4, (3, 3, 72), "int8"), quant=df.Quant(0.002)), padding="same")
+        g.output(g.conv2d(g.quantize(x, quant, "uint8"), integers(5, (outputs, 1, 1, 72), "int8")))
+    return g
+
+
+def test_channels_that_fill_half_a_vector_take_two_lanes_each():
+    assert all("load_pair" in kernel.function for kernel in df.generate(half_vectors(), "avx512").kernels)
+
+
 def narrow_images():
     g = Example()
     for seed, size in enumerate(((3, 3), (7, 2))):
@@ -177,7 +192,14 @@ def test_dense_and_narrow_convolutions_and_enlargements_take_their_own_paths(tar
 def test_those_paths_match_the_reference(target):
     check(
         side_by_side(
-            [dense_convolutions(), narrow_convolutions(), narrow_images(), enlargements(), whole_image_pools()]
+            [
+                dense_convolutions(),
+                narrow_convolutions(),
+                half_vectors(),
+                narrow_images(),
+                enlargements(),
+                whole_image_pools(),
+            ]
         ),
         target,
         fuse=True,

@@ -74,6 +74,14 @@ class DepthwiseBody(WeightedSum):
                         for y in range(self.rows.size):
                             self._weights(cell, Index(y), taps, 0)
 
+    def prefetch(self, cell: Cell, pixels: int) -> None:
+        """The weights that a tile of so many pixels will load for this cell's channels."""
+        if self.packed and self.columns.size <= WIDEST_UNROLLED:
+            words = dict.fromkeys(taps for p in range(pixels) for _, taps in words_for(self.columns, p, self.atom.k))
+            for y in self.b.loop("tap_y", 0, self.rows.size):
+                for taps in words:
+                    self.b.effect("prefetch", self._weights(cell, y, taps, 0).inputs[0])
+
     def accumulate(self, tile: Tile, sums: Sums, source: Source) -> None:
         with self.running(sums) as running:
             self._add_window(tile, running, source)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dynfuse.codegen.tile import Cell, Source, Tile, Values, lane
 from dynfuse.codegen.values import Value, as_float, splat
 from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import Kind
-from dynfuse.ir.types import ceil_div
+from dynfuse.ir.types import ceil_div, round_up
 
 
 class PixelPairBody(ContractionBody):
@@ -62,42 +63,94 @@ class PixelPairOutlierBody(OutlierBody, PixelPairBody):
     """The outliers' steps come after the sums are apart again."""
 
 
-class StepPairBody(ContractionBody):
-    """Each channel takes two lanes, for the even and the odd steps of a run, which has an even number of them.
+class _TwoLaneBody(ContractionBody):
+    """Each channel takes two lanes, and x is two neighbouring words, repeated.
 
     Channels then come in half vectors, so 24 of them waste no lanes of 16, and one load of x serves twice the lanes.
     """
 
-    @cached_property
-    def _packed_weights(self) -> Value:
-        packed = self.interleaved(self.blocks())
-        paired = np.ascontiguousarray(packed.reshape(len(packed), -1, 2, self.block, self.atom.k).swapaxes(2, 3))
-        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
-
-    def start(self, tile: Tile) -> Sums:
+    def _zeros(self, tile: Tile) -> Sums:
         zero = splat(self.b.literal(0, self.atom.sums), self.lanes)
         halves = ceil_div(2 * sum(cell.count for cell in tile[0]), self.lanes)
         return [[self.b.variable(zero, f"sum{p}_{half}") for half in range(halves)] for p in range(len(tile))]
 
-    def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
-        self.prefetch(tap, first, count)
+    def _add_pairs(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, words: int = 2) -> None:
         start = self.weight_index(tile[0][0], tap, first)[0] * self.step_lanes
         weights = [self.load_weights(start + half * self.lanes) for half in range(len(sums[0]))]
         for cells, row in zip(tile, sums, strict=True):
-            (address,) = source.words(Cell(self.input_position(cells[0], tap, first * self.atom.k), 1, 1)).inputs
-            x = self.b.op("load_pair", address, kind=Kind("int32", self.lanes))
+            x = source.words(Cell(self.input_position(cells[0], tap, first * self.atom.k), 1, 1))
+            x = (
+                self.b.op("load_pair", *x.inputs, kind=Kind("int32", self.lanes))
+                if words == 2
+                else splat(x, self.lanes)
+            )
             for total, w in zip(row, weights, strict=True):
                 self.add_product(total, as_float(x) if self.atom.k == 1 else x, w)
 
-    def finish(self, tile: Tile, sums: Values) -> Values:
-        def joined(halves: Sequence[Value], cell: Cell) -> Value:
-            lanes = [(half, at) for half in halves for at in range(self.lanes)]
-            even, odd = (shuffles.picked(lanes[step::2], self.lanes) for step in (0, 1))
-            return even + odd + self.first_sum(cell)
+    def _side(self, row: Sequence[Value], vector: int, side: int) -> Value:
+        """The first or the second lane of each of a vector's channels."""
+        lanes = [(half, at) for half in row[2 * vector : 2 * vector + 2] for at in range(self.lanes)]
+        return shuffles.picked(lanes[side::2], self.lanes)
 
+
+class StepPairBody(_TwoLaneBody):
+    """A channel's lanes are for the even and the odd steps of a run. Only a run of floats may have one left over.
+
+    Both lanes then take half of its weight, since a weight of zero would turn an infinity into NaN.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.run_steps = round_up(self.run_steps, 2)
+
+    @cached_property
+    def _packed_weights(self) -> Value:
+        blocks = self.blocks()
+        if blocks.shape[-1] < self.run_steps:
+            blocks = np.concatenate([blocks[..., :-1], *[blocks[..., -1:] / 2] * 2], axis=-1)
+        packed = self.interleaved(blocks)
+        paired = np.ascontiguousarray(packed.reshape(len(packed), -1, 2, self.block, self.atom.k).swapaxes(2, 3))
+        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
+
+    def start(self, tile: Tile) -> Sums:
+        return self._zeros(tile)
+
+    def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
+        self.prefetch(tap, first, count)
+        self._add_pairs(tile, sums, source, tap, first, count)
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
         totals = [
-            [joined(row[2 * v : 2 * v + 2], cell) for v, cell in enumerate(cells)]
+            [self._side(row, v, 0) + self._side(row, v, 1) + self.first_sum(cell) for v, cell in enumerate(cells)]
             for cells, row in zip(tile, sums, strict=True)
+        ]
+        return super().finish(tile, totals)
+
+
+class NeighbourPairBody(_TwoLaneBody):
+    """A channel's lanes are for two pixels, whose words the source keeps side by side. A tile starts on such a pair."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.step_lanes *= 2
+
+    @cached_property
+    def _packed_weights(self) -> Value:
+        packed = self.interleaved(self.blocks())
+        doubled = packed.reshape(len(packed), -1, self.block, self.atom.k).repeat(2, axis=2)
+        return self.memory.data(doubled, "filters", self.atom.w, key=(self.tensor, "packed"))
+
+    def start(self, tile: Tile) -> Sums:
+        return self._zeros(tile[::2])
+
+    def step(self, tile: Tile, sums: Sums, source: Source, tap: Tap, first: Index, count: int) -> None:
+        self.prefetch(tap, first, count)
+        self._add_pairs(tile[::2], sums, source, tap, first)
+
+    def finish(self, tile: Tile, sums: Values) -> Values:
+        totals = [
+            [self._side(sums[p // 2], v, p % 2) + self.first_sum(cell) for v, cell in enumerate(cells)]
+            for p, cells in enumerate(tile)
         ]
         return super().finish(tile, totals)
 

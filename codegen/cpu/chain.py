@@ -174,9 +174,7 @@ class Chain:
         elif self._passes_quads(producer, reader):
             ring = QuadRing(*common, channels=channels)
         else:
-            ungrouped = reader.heavy.groups == 1 and columns.dilation == 1
-            whole_rows = bool(atom) and ungrouped and channels % k != 0 and feed.dtype in BYTES
-            ring = PixelRing(*common, channels=channels, whole_rows=whole_rows or isinstance(reader, DotStep))
+            ring = PixelRing(*common, channels=channels, whole_rows=_takes_whole_rows(reader))
             if isinstance(producer, MapStep) and channels % producer.lanes and ring.pitch == channels:
                 producer.across_pixels = self._runs_on(producer) or channels < producer.lanes / 4
         if isinstance(producer, MapStep):
@@ -225,6 +223,19 @@ class Chain:
         whole_words = groups == 1 or (reader.atom and producer.channels // groups % reader.atom.k == 0)
         in_planes = all(self.layout.stride(x, -2) == 1 and self.layout.stride(x, -1) != 1 for x in images)
         return bool(images and whole_words and in_planes and producer.width > 1)
+
+
+def _takes_whole_rows(reader: Step) -> bool:
+    """Whether a row of its window is better as one run, because a pixel's channels do not fill its words or pairs."""
+    atom, heavy, slides = reader.atom, reader.heavy, reader.stage.slides
+    if isinstance(reader, DotStep):
+        return True
+    if not (atom and slides and heavy.groups == 1 and slides[1].dilation == 1):
+        return False
+    if heavy.inputs[0].dtype in BYTES:
+        return heavy.depth % atom.k != 0
+    in_pairs = atom.op == "fma" and type(reader) in _PLAIN and 2 * reader.channels <= reader.lanes
+    return in_pairs and has_packed_weights(heavy) and heavy.depth % 2 == 1
 
 
 def _images(stage: Stage) -> list[Tensor]:

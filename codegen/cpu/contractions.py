@@ -8,7 +8,13 @@ from functools import cached_property
 
 from dynfuse.codegen.bodies.contraction import LONGEST_UNROLLED, ContractionBody, weight_excess
 from dynfuse.codegen.bodies.outliers import OutlierBody, outlier_share
-from dynfuse.codegen.bodies.pairs import HalvesBody, PixelPairBody, PixelPairOutlierBody, StepPairBody
+from dynfuse.codegen.bodies.pairs import (
+    HalvesBody,
+    NeighbourPairBody,
+    PixelPairBody,
+    PixelPairOutlierBody,
+    StepPairBody,
+)
 from dynfuse.codegen.bodies.weighted import has_packed_weights
 from dynfuse.codegen.cpu.rings import PixelRing, PlanarRing, QuadRing
 from dynfuse.codegen.cpu.steps import VARIANT_PENALTY, Band, Chunk, Range, Step, split
@@ -146,13 +152,22 @@ class ContractionStep(Step):
         plain = HalvesBody if self.atom == HALVES else ContractionBody
         yield from ((*tile, kind) for tile, kind in zip(tiles, (plain, PixelPairBody), strict=False))
 
-        side_by_side = not isinstance(self.ring, PlanarRing | QuadRing) and self.isa.row("load_pair", "", self.lanes)
         gains = needed == 1 or 0 < outputs % self.lanes <= self.lanes // 2
-        if side_by_side and gains and packed and steps % 2 == 0 and self.atom.op != "mul_add" and not wished:
-            halves, in_pairs = ceil_div(2 * outputs, self.lanes), replace(model, steps=runs * steps // 2, unrolled=1)
-            counts = tuple(n for n in range(1, min(halves, MOST_VECTORS) + 1) if n % 2 == 0 or n == halves)
+        if gains and packed and self.atom.op != "mul_add" and not wished and self.isa.row("load_pair", "", self.lanes):
+            yield from self._two_lane_choices(replace(model, unrolled=1), outputs, pixels)
+
+    def _two_lane_choices(self, model: TileModel, outputs: int, pixels: tuple[int, ...]) -> Iterator[Choice]:
+        (runs, steps), halves = self._runs, ceil_div(2 * outputs, self.lanes)
+        counts = tuple(n for n in range(1, min(halves, MOST_VECTORS) + 1) if n % 2 == 0 or n == halves)
+        joining = self.width * ceil_div(outputs, self.lanes) * JOIN_CYCLES
+        if isinstance(self.ring, QuadRing):
+            by_pairs = {ceil_div(m, 2): m for m in pixels}
+            cycles, pairs, n = best_tile(model, ceil_div(self.width, 2), halves, tuple(by_pairs), counts)
+            yield cycles + joining * 2 / 3, by_pairs[pairs], ceil_div(n, 2), NeighbourPairBody
+        elif not isinstance(self.ring, PlanarRing) and (steps % 2 == 0 or self.atom.op == "fma"):
+            in_pairs = replace(model, steps=runs * ceil_div(steps, 2))
             cycles, m, n = best_tile(in_pairs, self.width, halves, pixels, counts)
-            yield cycles + self.width * needed * JOIN_CYCLES, m, ceil_div(n, 2), StepPairBody
+            yield cycles + joining, m, ceil_div(n, 2), StepPairBody
 
     def _cycles_per_vector(self) -> float:
         return self._cycles

@@ -186,16 +186,6 @@ def split(total: int, size: int) -> list[tuple[int, int]]:
     return [(count, part) for count, part in ((total // size, size), (1, total % size)) if count and part]
 
 
-class _PrefetchingBody(DepthwiseBody):
-    def prefetch(self, cell: Cell, pixels: int) -> None:
-        """The weights that a tile of so many pixels will load for this cell's channels."""
-        if self.packed and self.columns.size <= WIDEST_UNROLLED:
-            words = dict.fromkeys(taps for p in range(pixels) for _, taps in words_for(self.columns, p, self.atom.k))
-            for y in self.b.loop("tap_y", 0, self.rows.size):
-                for taps in words:
-                    self.b.effect("prefetch", self._weights(cell, y, taps, 0).inputs[0])
-
-
 class StencilStep(Step):
     """A depthwise convolution, a pool or a resize."""
 
@@ -234,7 +224,7 @@ class StencilStep(Step):
         """Each tap's weights are a cache line of their own, and a small image has too little work to hide the wait."""
         is_small = math.prod(self.stage.shape[1:-1]) <= MOST_PREFETCHING_PIXELS
         if self.atom and is_small and self.weight_bytes >= LEAST_PREFETCHED_TAPS:
-            body = _PrefetchingBody(memory, self.heavy, self.atom)
+            body = DepthwiseBody(memory, self.heavy, self.atom)
             for start, count in memory.b.tiles("vector", chunk[1], CACHE_LINE // 4):
                 body.prefetch(pixel_tile([()], chunk[0] + start, count, self.lanes)[0][0], self.pixels)
 
