@@ -66,6 +66,7 @@ def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime otherwise reports its use over the network
     config.addinivalue_line("markers", "needs(*needs): skip where one of these is missing; see tests/conftest.py")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is deselected without one")
+    config.addinivalue_line("markers", "opencl: runs on the OpenCL device; it is set from a test's needs")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment, and so share the folder
         folder = tempfile.mkdtemp(prefix="dynfuse-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -73,13 +74,22 @@ def pytest_configure(config):
         os.environ["DYNFUSE_TUNING_DIR"] = os.path.join(folder, "tuning")
 
 
-def lacks_hardware(item):
+def needs_of_test(item):
     needs = [need for marker in item.iter_markers("needs") for need in marker.args]
     needs += ["gpu"] if item.get_closest_marker("gpu") else []
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     for target in map(parameters.get, ("target", "machine")):
         needs += needs_of(target) if isinstance(target, str) else []
-    return any(lacking(need) for need in needs if need == "gpu" or need.startswith("cpu:"))
+    return needs
+
+
+def lacks_hardware(item):
+    return any(lacking(need) for need in needs_of_test(item) if need == "gpu" or need.startswith("cpu:"))
+
+
+def pytest_itemcollected(item):
+    if {"opencl", "gpu"} & set(needs_of_test(item)):
+        item.add_marker("opencl")
 
 
 @pytest.hookimpl(trylast=True)
