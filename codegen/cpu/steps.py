@@ -8,13 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from dynfuse.codegen.bodies import stencils
-from dynfuse.codegen.bodies.depthwise import (
-    WIDEST_UNROLLED,
-    DepthwiseBody,
-    vectors_with_outliers,
-    weight_planes,
-    words_for,
-)
+from dynfuse.codegen.bodies.depthwise import DepthwiseBody, vectors_with_outliers, weight_planes, words_for
 from dynfuse.codegen.bodies.maps import Sinks, finish_tile
 from dynfuse.codegen.bodies.reductions import Row, finish_row
 from dynfuse.codegen.cpu.frame import Frame
