@@ -20,12 +20,15 @@ from dynfuse.ir.index import Index, Position, broadcast_position, clamp, minimum
 from dynfuse.ir.kernel import Kind
 from dynfuse.ir.types import Array, Shape, round_up, working_dtype
 
+FILTERS = "filters"  # the label of the weights that a GPU may keep in an image
 VECTOR_BYTES = 64  # each constant starts at a multiple of this, and a whole vector may be read from its last element
 LARGEST_REPEATED_CONSTANT = 1 << 14  # elements
 SHUFFLED_ACCESS = 0.4  # a load or a store with its shuffle, as a share of what a lane costs in a loop
 
 
 class Memory:
+    argument_op = "argument"  # how a tensor reaches the kernel
+
     def __init__(self, layout: Layout, written: Iterable[Tensor]) -> None:
         self.b, self.layout = Builder(layout.isa), layout
         self.pointers: dict[Tensor, Value] = {}  # by root, in the order of the kernel's arguments
@@ -55,7 +58,7 @@ class Memory:
             written = root in self._written
             kind = Kind(self.layout.encoding(root).dtype, 1, "global", written)
             label = "output" if written else "input"
-            self.pointers[root] = self.b.declare("argument", kind=kind, n=len(self.pointers), label=label)
+            self.pointers[root] = self.b.declare(self.argument_op, kind=kind, n=len(self.pointers), label=label)
         return self.pointers[root]
 
     def constant(self, values: Array, cell: Cell, shape: Shape, label: str = "constants") -> Value:

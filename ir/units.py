@@ -98,6 +98,7 @@ class Leg:
 
     function: str
     local_bytes: int
+    options: tuple[str, ...]  # which those neighbours must have too
 
 
 @dataclass(frozen=True)

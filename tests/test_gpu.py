@@ -163,6 +163,28 @@ def test_nvidias_kernels_with_their_instructions_emulated(name):
     assert not differences(g, run(model, g))
 
 
+GATES = {
+    "silu": ("swish", lambda g, x: g.activation(x, "silu")),
+    "x * sigmoid": ("swish", lambda g, x: x * g.activation(x, "sigmoid")),
+    "hard_swish": ("saturated_fma", lambda g, x: g.activation(x, "hard_swish")),
+    "x * hard_sigmoid": ("saturated_fma", lambda g, x: g.activation(x, "hard_sigmoid", a=0.2) * x),
+    "sigmoid": ("sigmoid", lambda g, x: g.activation(x, "sigmoid")),
+    "another's gate": ("sigmoid", lambda g, x: g.activation(x, "abs") * g.activation(x, "sigmoid")),
+}
+
+
+@pytest.mark.needs("opencl")
+@pytest.mark.parametrize("on", ["emulation", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", GATES)
+def test_gates_take_their_short_forms_over_the_whole_range(name, on):
+    g, (row, gated) = Example("f16"), GATES[name]
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    g.output(gated(g, g.depthwise_conv2d(g.given(halves.reshape(1, 64, 128, 8)), np.ones((1, 1, 8), np.float32))))
+    assert f"fast_{row}_f32" in df.generate(g, NVIDIA, **g.options).kernels[0].function
+    model = emulated(g, **g.options) if on == "emulation" else df.compile(g, target="opencl", **g.options)
+    assert not differences(g, run(model, g))
+
+
 @pytest.mark.needs("opencl")
 def test_a_split_sum_counts_the_steps_of_pixels_that_do_not_fill_a_piece():
     g = Example("f16")

@@ -8,7 +8,7 @@ import numpy as np
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, has_packed_weights, weight_zero_points
 from dynfuse.codegen.isa.table import Atom
-from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.memory import FILTERS, Memory
 from dynfuse.codegen.storage import CACHE_LINE, Encoding
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, first_lane, lane
 from dynfuse.codegen.values import Value
@@ -86,7 +86,7 @@ class ContractionBody(WeightedSum):
 
     @cached_property
     def _packed_weights(self) -> Value:
-        return self.memory.data(self.interleaved(self.blocks()), "filters", self.atom.w, key=(self.tensor, "packed"))
+        return self.memory.data(self.interleaved(self.blocks()), FILTERS, self.atom.w, key=(self.tensor, "packed"))
 
     @property
     def block_bytes(self) -> int:

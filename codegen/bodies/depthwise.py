@@ -8,6 +8,7 @@ import numpy as np
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, byte_planes, filters_of
 from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.memory import FILTERS
 from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Cell, Source, Tile, first_lane
 from dynfuse.codegen.values import Value
@@ -142,7 +143,7 @@ class DepthwiseBody(WeightedSum):
         channel = cell.position[-1]
         if not self.packed:
             return self.unpacked_weight(cell, (y, x, channel))
-        return self.memory.constant(self._tap_weights, cell.at(y, x, channel), self._tap_weights.shape, "filters")
+        return self.memory.constant(self._tap_weights, cell.at(y, x, channel), self._tap_weights.shape, FILTERS)
 
     @cached_property
     def _tap_weights(self) -> Array:
@@ -152,7 +153,7 @@ class DepthwiseBody(WeightedSum):
         if self.atom.k == 1:
             return self.tap_weight(cell, y, Index(taps[0] or 0)).named("w")
         if (taps, plane) not in self._tables:
-            self._tables[taps, plane] = self.memory.data(self._words(self._planes[plane], taps), "filters")
+            self._tables[taps, plane] = self.memory.data(self._words(self._planes[plane], taps), FILTERS)
         offset = y * self.tensor.type.shape[-1] + first_lane(cell.position[-1])
         return storage.load_words(self._tables[taps, plane], offset, cell.lanes, cell.lanes, "w")
 

@@ -153,6 +153,7 @@ class Costs:
         placing = (hw.item_instructions + hw.place_instructions * work.places) * np.where(is_hoisted, 1, calls)
         instructions = calls * (work.instructions + is_split * (sums + hw.item_instructions)) + ends * ending + placing
         lines = work.lines * (1 if phase.reads_local else hw.global_line) + is_split * 2 * sums
+        lines = lines + work.repeats * hw.repeat
         busy = up(workers, hw.warp) * self._overlapped(
             instructions * hw.issue,
             (calls * lines + ends * ending_lines) * hw.line,

@@ -47,6 +47,7 @@ class Hardware:
     register_factor: float = 1.0
     spilling: float = 2.0  # the power of a shortage of registers that it slows a phase by
     global_line: float = 1.2  # how much dearer a line of the cache is than one of local memory
+    repeat: float = 0.0  # of a line's time, for one that several threads load alike
     sector: float = 24  # bytes that are moved in vain, for each pixel of which only some channels are wanted
     unit_rate: float = 60  # the most bytes in a cycle that one unit can fetch
     matrix_latency: float = 8
@@ -93,6 +94,7 @@ NVIDIA = Hardware(
     register_factor=0.884,
     spilling=0.9,
     global_line=0.963,
+    repeat=1.0,
     sector=26.2,
     unit_rate=170,
     matrix_latency=3.73,

@@ -14,7 +14,7 @@ from dynfuse.codegen.gpu.configuration import TEXEL
 from dynfuse.codegen.gpu.narrowing import SIGN_BITS, narrowed, store_narrowed, zero_filled
 from dynfuse.codegen.gpu.team import Team
 from dynfuse.codegen.layout import Layout
-from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.memory import FILTERS, Memory
 from dynfuse.codegen.storage import Encoding, Piece, assembled, element
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, first_lane, lane
 from dynfuse.codegen.values import Value, splat, where
@@ -33,6 +33,8 @@ WEIGHT_IMAGE_WIDTH = 1024  # texels; a power of two makes coordinates cheap
 
 
 class DeviceMemory(Memory):
+    argument_op = "parameter"
+
     def __init__(self, layout: Layout, written: Iterable[Tensor], gpu: Gpu) -> None:
         super().__init__(layout, written)
         self.gpu = gpu
@@ -43,16 +45,11 @@ class DeviceMemory(Memory):
             "parameter", kind=Kind("uint8", space="global"), n=AFTER_TENSORS, label="weights"
         )
 
-    def pointer(self, tensor: Tensor) -> Value:
-        pointer = super().pointer(tensor)
-        pointer.op = pointer.op.replace("argument", "parameter")
-        return pointer
-
     def operand(self, tensor: Tensor, cell: Cell, shape: Shape) -> Value:
         return self.kept[tensor].load(cell) if tensor in self.kept else super().operand(tensor, cell, shape)
 
     def data(self, array: Array, label: str, dtype: str = "", key: Hashable = None) -> Value:
-        if not (self.filters_in_image and label == "filters"):
+        if not (self.filters_in_image and label == FILTERS):
             return super().data(array, label, dtype, key)
         texels = ceil_div(array.size, TEXEL) + 4  # a whole vector may be read from the last element
         width = min(texels, WEIGHT_IMAGE_WIDTH if texels <= WEIGHT_IMAGE_WIDTH**2 else self.gpu.max_image[0])

@@ -62,6 +62,7 @@ class Work(NamedTuple):
     registers: Numbers
     products: Numbers = 0  # on tensor cores
     places: Numbers = 2  # addresses that it works out one by one
+    repeats: Numbers = 0  # further lines, if threads that load the same words did not share them
 
 
 class Spot(NamedTuple):

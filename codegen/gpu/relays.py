@@ -32,11 +32,16 @@ class Call(NamedTuple):
     weights: int
 
 
-def as_leg(kernel: Kernel, memory: DeviceMemory, team: Team) -> Leg:
+def register_limit(count: int) -> str:
+    """Left to itself, NVIDIA's compiler takes registers from other work-groups."""
+    return f"-cl-nv-maxrregcount={count}"
+
+
+def as_leg(kernel: Kernel, memory: DeviceMemory, team: Team, options: tuple[str, ...]) -> Leg:
     """The kernel that was just printed from `memory`, printed again as a function."""
     team.join_relay("own_group", "pool")
     printer = Printer(memory.layout.isa, [*memory.b.declarations, *memory.b.body])
-    return Leg(outline("leg.cl.j2").render(symbol=kernel.symbol, printer=printer), team.local_bytes)
+    return Leg(outline("leg.cl.j2").render(symbol=kernel.symbol, printer=printer), team.local_bytes, options)
 
 
 def relayed(kernels: Sequence[Kernel], legs: Sequence[Leg | None], hardware: Hardware) -> tuple[Kernel, ...]:
@@ -46,7 +51,7 @@ def relayed(kernels: Sequence[Kernel], legs: Sequence[Leg | None], hardware: Har
 
 
 def _runs(kernels: Sequence[Kernel], legs: Sequence[Leg | None]) -> Iterator[list[tuple[Kernel, Leg | None]]]:
-    for are_legs, pairs in groupby(zip(kernels, legs, strict=True), lambda pair: pair[1] is not None):
+    for are_legs, pairs in groupby(zip(kernels, legs, strict=True), lambda pair: pair[1] and [pair[1].options]):
         run = list(pairs)
         length = ceil_div(len(run), ceil_div(len(run), MOST_LEGS)) if are_legs else 1
         yield from (run[first : first + length] for first in range(0, len(run), length))
@@ -76,7 +81,7 @@ def _relay(run: Sequence[tuple[Kernel, Leg | None]], hardware: Hardware) -> Kern
         )
         for kernel, first, count in zip(kernels, accumulate(counts, initial=0), counts, strict=False)
     ]
-    threads, options = max(x.local_size for x in kernels), (f"-cl-nv-maxrregcount={hardware.leg_registers}",)
+    threads, options = max(x.local_size for x in kernels), (*legs[0].options, register_limit(hardware.leg_registers))
     functions = {x.symbol: f"{x.heading}\n{leg.function}" for x, leg in zip(kernels, legs, strict=True)}
     function = outline("relay.cl.j2").render(
         symbol="\0",

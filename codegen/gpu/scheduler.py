@@ -12,7 +12,7 @@ from dynfuse.codegen.gpu.group import Group
 from dynfuse.codegen.gpu.hardware import Hardware
 from dynfuse.codegen.gpu.memory import DeviceMemory
 from dynfuse.codegen.gpu.planning import Plan, plans
-from dynfuse.codegen.gpu.relays import as_leg, relayed
+from dynfuse.codegen.gpu.relays import as_leg, register_limit, relayed
 from dynfuse.codegen.isa.opencl import OpenCL
 from dynfuse.codegen.layout import Layout
 from dynfuse.ir.components.base import Family
@@ -78,8 +78,8 @@ class GpuScheduler:
 
     def written(self, unit: Unit, plan: Plan | Flat) -> Draft:
         memory, tilings, notes = DeviceMemory(self._layout(unit), unit.stored, self.gpu), {}, []
-        options: tuple[str, ...] = ()
-        is_leg = plan.is_leg
+        maths: tuple[str, ...] = ()
+        limits: tuple[str, ...] = ()
         if isinstance(plan, Flat):
             team, summary = plan.write(memory), plan.summary()
         else:
@@ -94,9 +94,10 @@ class GpuScheduler:
                 )
                 notes += phase.wishes.notes(phase.atom)
                 if phase.wishes.relaxed:
-                    options, is_leg = ("-cl-fast-relaxed-math",), False
-            if "sm_61" in self.gpu.features:  # left to itself, the compiler takes registers from other work-groups
-                options += (f"-cl-nv-maxrregcount={plan.tiling.registers}",)
+                    maths = ("-cl-fast-relaxed-math",)
+            if "sm_61" in self.gpu.features:
+                limits = (register_limit(plan.tiling.registers),)
+        options = maths + limits
         assert team.local_bytes <= self.gpu.local_bytes
         written = draft(unit, memory, tilings, summary, notes, threads=team.threads, options=options)
         kernel = replace(
@@ -106,7 +107,7 @@ class GpuScheduler:
             options=options,
             images=tuple(image for _, image in memory.images.values()),
         )
-        leg = as_leg(kernel, memory, team) if is_leg and not kernel.images else None
+        leg = as_leg(kernel, memory, team, maths) if plan.is_leg and not kernel.images else None
         return replace(written, kernel=kernel, leg=leg)
 
     def relayed(self, kernels: Sequence[Kernel], drafts: Sequence[Draft]) -> tuple[Kernel, ...]:

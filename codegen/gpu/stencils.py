@@ -150,11 +150,13 @@ class DepthwisePhase(StencilPhase):
         if self.atom.k > 1:
             taps = rows.size * len(words_for(replace(columns, before=0), 0, self.atom.k))
         weight_loads = taps * np.ceil(n / 4) * (1 + (self.atom.k > 1))
+        weight_lines = taps * np.maximum(1, n * np.minimum(width / n, 32) / 32)
         return Work(
             loading.instructions + sums * taps * (2 if self.atom.sums == "int32" else 1) + weight_loads,
-            loading.lines + (taps + 1) * n,  # threads that load the same weights take no less time
+            loading.lines + weight_lines,
             loading.waits,
             sums + np.minimum(item.rows, rows.size) * columns.size * n + across * n / 2,
+            repeats=(taps + 1) * n - weight_lines,
         )
 
     def _body(self, site: Site) -> DepthwiseBody:
