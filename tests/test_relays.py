@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -41,6 +42,14 @@ def test_elsewhere_each_kernel_is_a_launch(target, fuse):
 
 def test_a_kernel_that_fills_the_gpu_has_its_own_launch():
     assert not df.generate(layers(2, shape=(64, 56, 56, 16)), NVIDIA).relayed
+
+
+def test_a_relays_parameters_fit_in_4_kb():
+    g = df.Graph()
+    g.output(reduce(g.add, [g.input(f"x{n}", (4,), "float32") for n in range(520)]))
+    program = df.generate(g, NVIDIA)
+    assert program.relayed and all(8 * (len(x.arguments) + 1) <= 4096 for x in program.launches)
+    assert sum((x.components for x in program.launches), ()) == sum((x.components for x in program.kernels), ())
 
 
 def test_relaxed_maths_does_not_reach_a_neighbour():

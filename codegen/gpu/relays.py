@@ -21,6 +21,7 @@ from dynfuse.ir.types import ceil_div
 from dynfuse.ir.units import Leg
 
 MOST_LEGS = 16  # enough to hide the next launch
+MOST_TENSORS = 500  # whose pointers fit in the 4 KB that every NVIDIA driver allows a kernel's parameters
 
 
 class Call(NamedTuple):
@@ -54,7 +55,14 @@ def _runs(kernels: Sequence[Kernel], legs: Sequence[Leg | None]) -> Iterator[lis
     for are_legs, pairs in groupby(zip(kernels, legs, strict=True), lambda pair: pair[1] and [pair[1].options]):
         run = list(pairs)
         length = ceil_div(len(run), ceil_div(len(run), MOST_LEGS)) if are_legs else 1
-        yield from (run[first : first + length] for first in range(0, len(run), length))
+        for first in range(0, len(run), length):
+            yield from _with_few_tensors(run[first : first + length])
+
+
+def _with_few_tensors(run: list[tuple[Kernel, Leg | None]]) -> list[list[tuple[Kernel, Leg | None]]]:
+    if len(run) == 1 or len(_merged([x for kernel, _ in run for x in kernel.arguments])) <= MOST_TENSORS:
+        return [run]
+    return _with_few_tensors(run[: len(run) // 2]) + _with_few_tensors(run[len(run) // 2 :])
 
 
 def _merged(arguments: Sequence[Argument]) -> list[Argument]:
