@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import handmade
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from comparison import differences
 from handmade import chain, chained, sample, single
+from test_gpu import block, quantised_block
 
 import dynfuse as df
 from dynfuse.backends import compiler, host
@@ -117,6 +120,18 @@ def test_checks_and_names_stay_text(target, tmp_path):
 @pytest.mark.needs("opencl", "clang")
 def test_opencl_images(tmp_path):
     np.testing.assert_array_equal(result(built(handmade.with_images(), tmp_path, "CC=clang"), sample()), sample() + 3)
+
+
+@pytest.mark.needs("oclgrind")
+@pytest.mark.parametrize("example", [lambda: block("f16", (1, 4, 5, 8), 8), quantised_block], ids=["half", "dot"])
+def test_opencl_uses_no_extension_that_only_the_compiler_announces(tmp_path, example):
+    g, prefix = example(), Path(shutil.which("oclgrind")).resolve().parents[1]
+    (tmp_path / "oclgrind.icd").write_text(str(prefix / "lib/oclgrind/liboclgrind-rt-icd.so"))
+    program, (x,) = df.generate(g, "opencl:mali-g78", **g.options), g.arrays.values()
+    x.tofile(built(program, tmp_path) / "in.bin")
+    assert shell(tmp_path, "./run", "in.bin", "out.bin", OCL_ICD_VENDORS=str(tmp_path / "oclgrind.icd")) == ""
+    (y,) = program.outputs
+    assert not differences(g, {y.name: np.fromfile(tmp_path / "out.bin", y.dtype).reshape(y.shape)})
 
 
 @pytest.mark.needs("qemu", "qemu-aarch64")
