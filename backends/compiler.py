@@ -6,7 +6,6 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -139,6 +138,8 @@ def _build(
 
 def _run_together(compiler: Compiler, runs: Sequence[Sequence[str]], folder: Path) -> None:
     """Each run is a process group whose temporary files are in `folder`, so that an interruption leaves nothing."""
+    import subprocess  # slow to import, and a warm start runs no compiler
+
     processes: list[subprocess.Popen[bytes]] = []
     try:
         for number, arguments in enumerate(runs):

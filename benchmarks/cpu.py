@@ -65,7 +65,7 @@ NETWORKS = (
 GROUPS = ("int8", "f32", "bf16", "dense", "other-int8", "other-f32")
 PARTS = ("networks", "startup", "memory", "overhead", "scaling", "division")
 SCALED_SHAPES = ((1, 3, 224, 224), (8, 3, 224, 224), (1, 3, 448, 448), (1, 3, 896, 896), (1, 3, 1088, 1920))
-WARM_STARTS = 5
+WARM_STARTS = 15
 
 START_DYNFUSE = """
 import sys, numpy as np, dynfuse as df

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dynfuse.ir import reference
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.graph import Graph
@@ -120,6 +119,8 @@ def _separate_problems(recipe: Recipe, machine: Machine) -> list[str]:
 
 def _alone(tensor: Tensor) -> Graph:
     """A graph of one component."""
+    from dynfuse.ir import reference  # slow to import
+
     graph, inputs = Graph(), []
     for number, x in enumerate(tensor.inputs):
         name = f"{tensor.name}/operand{number}"

@@ -4,19 +4,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from dynfuse.ir import gemm, reference
-from dynfuse.ir.components import contractions, maps, quantized, reductions, stencils, views
+from dynfuse.ir.components import maps
 from dynfuse.ir.dag import Dag, Tensor
+from dynfuse.ir.deferred import Deferred
 from dynfuse.ir.errors import require
 from dynfuse.ir.maths import Formula
 from dynfuse.ir.recording import record
 from dynfuse.ir.settings import ConvSettings, DepthwiseConv2dSettings, GemmInfo, OutputStage, fixed_point
 from dynfuse.ir.types import BYTES, UNKNOWN, Quant, TensorType, dtype_name, integer_range, is_float, normal_axis
 from dynfuse.ir.window import Padding, Pair, Window, integers
+
+if TYPE_CHECKING:
+    from dynfuse.ir import gemm, reference
+    from dynfuse.ir.components import contractions, quantized, reductions, stencils, views
+else:
+    gemm, reference = (Deferred(f"dynfuse.ir.{name}") for name in ("gemm", "reference"))
+    contractions, quantized, reductions, stencils, views = (
+        Deferred(f"dynfuse.ir.components.{name}")
+        for name in ("contractions", "quantized", "reductions", "stencils", "views")
+    )
 
 Data = Tensor | ArrayLike
 Axes = int | Sequence[int] | None
@@ -398,7 +409,7 @@ class Graph(Dag):
         listed = range(x.type.rank) if axis is None else np.ravel(axis).tolist()
         return tuple(sorted({normal_axis(n, x.type.rank) for n in listed}))
 
-    def _reduced(self, reduction: reductions.Reduction, x: Tensor, keepdims: bool, name: str | None) -> Tensor:
+    def _reduced(self, reduction: "reductions.Reduction", x: Tensor, keepdims: bool, name: str | None) -> Tensor:
         result = self.apply(reduction, x, name=name if keepdims else None)
         return result if keepdims else self.apply(views.DropAxes((), reduction.axes), result, name=name)
 

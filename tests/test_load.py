@@ -210,7 +210,7 @@ def test_a_warm_start_parses_nothing(saved, is_open):
     script = (
         "import sys, numpy, dynfuse as df\n"
         "print(df.compile(df.load(sys.argv[1]))(numpy.ones((1, 6), 'f')).sum(), "
-        "*{'onnx', 'tflite', 'networkx'} & set(sys.modules))"
+        "*{'onnx', 'tflite', 'networkx', 'dynfuse.ir.components.views'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).split() == ["12.0"]
 
