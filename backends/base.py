@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from dynfuse.ir.errors import Error
 from dynfuse.ir.types import Array
@@ -23,6 +24,10 @@ class Executable(ABC):
     @abstractmethod
     def time_kernels(self, ports: Sequence[Array], repeats: int) -> Array:
         """Seconds, as (repeats, kernels), from inside whole inferences."""
+
+    def run_if_on_device(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The outputs, if the inputs are device arrays that the kernels can use just as they are."""
+        return None
 
     def run_kernel(self, index: int, tensors: Sequence[Array], window: Sequence[int]) -> None:
         """One kernel alone, on part of its window."""

@@ -121,7 +121,8 @@ class OpenCLExecutable(Executable):
         self._ports = (*program.inputs, *program.outputs)
         # Arrays with no memory to speak of. Copying their description is several times as fast as making one anew.
         byte = cl.Buffer(device.context, _READ_WRITE, 1)
-        self._blanks = [cl.array.Array(self._queue, x.type.shape, x.dtype, data=byte) for x in program.outputs]
+        self._blanks = [cl.array.Array(self._queue, x.type.shape, x.dtype, data=byte) for x in self._ports]
+        self._is_plain = not program.checks and all(x.size for x in self._blanks)
         self._staging: dict[int, cl.Buffer] = {}
         self._bound: list[Any] = [None] * len(self._ports)
         self._users: list[list[tuple[_Launch, int]]] = [[] for _ in self._ports]
@@ -149,13 +150,34 @@ class OpenCLExecutable(Executable):
             event.wait()
 
     @_reporting_errors
+    def run_if_on_device(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The device waits for all that comes before the first launch, so the results are described after it."""
+        if not self._is_plain:
+            return None
+        for x, blank in zip(inputs, self._blanks):  # noqa: B905 (the outputs follow)
+            is_here = type(x) is cl.array.Array and x.queue is self._queue and not x.offset
+            if not (is_here and x.shape == blank.shape and x.strides == blank.strides and x.dtype == blank.dtype):
+                return None
+        buffers = [x.base_data for x in inputs] + [self._device.pool(x.nbytes) for x in self._blanks[len(inputs) :]]
+        with self._lock:
+            for number, buffer in enumerate(buffers):
+                self._bind(number, buffer)
+            self._launch_all()
+        return [self._array(number, buffers[number]) for number in range(len(inputs), len(buffers))]
+
+    def _array(self, number: int, buffer: Any) -> Any:
+        array = cl.array.empty_like(self._blanks[number], allocator=lambda nbytes: buffer)
+        array.allocator = self._device.pool
+        return array
+
+    @_reporting_errors
     def run_on_device(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Enqueue an inference, and return its outputs as pyopencl arrays without waiting. None asks for a new one."""
         queue, first_output = self._queue, len(inputs)
         arrays = [*inputs, *outputs]
         for number, array in enumerate(arrays):
             if array is None:
-                arrays[number] = cl.array.empty_like(self._blanks[number - first_output], allocator=self._device.pool)
+                arrays[number] = cl.array.empty_like(self._blanks[number], allocator=self._device.pool)
             elif not isinstance(array, np.ndarray):
                 self._admit(array, self._ports[number], arrays[:number] if number >= first_output else ())
         for flag in arrays[len(arrays) - len(self._program.checks) :]:

@@ -29,7 +29,7 @@ class Runner:
             return self._any_call(inputs, out)
         for x, (shape, dtype) in zip(inputs, self._input_types):  # noqa: B905 (Model has counted them)
             if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
-                return self._any_call(inputs, out)
+                return self.executable.run_if_on_device(inputs) or self._any_call(inputs, out)
             flags = x.flags
             if not (flags.c_contiguous and flags.aligned):
                 return self._any_call(inputs, out)

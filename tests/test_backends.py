@@ -190,9 +190,15 @@ class TestOpenCL:
             np.testing.assert_array_equal(result.get(), chained(chained(x)))
         np.testing.assert_array_equal(model(inputs[0]), chained(inputs[0]))
 
+    def test_an_array_made_from_a_result_has_its_own_memory(self, model):
+        result = model(self.upload(model, sample()))
+        doubled = result * 2
+        np.testing.assert_array_equal([result.get(), doubled.get()], [chained(sample()), 2 * chained(sample())])
+
     def test_slices_of_device_arrays(self, model):
         stack = sample(0, (3, *handmade.SHAPE))
         on_device = self.upload(model, stack)
+        np.testing.assert_array_equal(model(on_device[1]).get(), chained(stack[1]))
         model(on_device[1], out=on_device[2])
         model(stack[2], out=on_device[0])
         np.testing.assert_array_equal(on_device.get(), [chained(stack[2]), stack[1], chained(stack[1])])
