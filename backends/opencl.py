@@ -12,7 +12,7 @@ import numpy as np
 
 from dynfuse.backends import sources
 from dynfuse.backends.base import Executable, WorkGroupTooLarge
-from dynfuse.backends.opencl_device import chosen_device, require_same_process
+from dynfuse.backends.opencl_device import chosen_device, keep_after_fork, require_same_process
 from dynfuse.ir.errors import Error, require
 from dynfuse.ir.program import ALIGNMENT, Image, Kernel, Port, Program
 from dynfuse.ir.types import Array, item_size, round_up
@@ -106,6 +106,7 @@ class OpenCLExecutable(Executable):
 
     @_reporting_errors
     def __init__(self, program: Program) -> None:
+        keep_after_fork(self)
         self._device = device = chosen_device()
         self._program, self._queue, self._lock = program, device.queue, threading.Lock()
         missing = ", ".join(sorted(program.required_features - device.machine.features))

@@ -1,9 +1,12 @@
 """Chooses the OpenCL device, describes it to the generator, and builds source for it."""
 
+import ctypes
 import functools
 import os
+import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
@@ -22,6 +25,21 @@ _LOG_CHARACTERS = 4000
 
 _choosing = threading.Lock()
 _owner: int | None = None  # the process that started OpenCL
+_holders: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def keep_after_fork(holder: object) -> None:
+    """A forked child never releases this one's OpenCL objects: they are its parent's, and the driver may crash."""
+    _holders.add(holder)
+
+
+def _never_release() -> None:
+    for holder in _holders:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_never_release)
 
 
 class Device:
@@ -31,6 +49,7 @@ class Device:
         import pyopencl as cl
         import pyopencl.tools
 
+        keep_after_fork(self)
         self.device = device
         self.is_gpu = bool(device.type & cl.device_type.GPU)
         self.context = cl.Context([device])

@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress, product, zip_longest
 from operator import or_
 
@@ -31,7 +31,7 @@ from dynfuse.load import LoadedGraph
 from dynfuse.model import Model
 from dynfuse.peers import Arrays
 from dynfuse.recipe import Recipe
-from dynfuse.timing import wait_until_idle
+from dynfuse.timing import interleaved, wait_until_idle
 from dynfuse.tuning import Steering, Subject, Tunings
 
 LEAST_GAIN = 0.02
@@ -96,6 +96,8 @@ class Search:
             return
         before, after = self._timed(best.program, program)
         whole = float(np.median(before.sum(axis=1) / after.sum(axis=1)))
+        if best.program.relayed or program.relayed:  # whose kernels take less together than one by one
+            whole = self._call_speedup(best.program, program)
         if whole > 1 and is_win(*np.sum([x.seconds(before, after) for x in regions], axis=0)):
             self.best = Best(
                 self._with(changes), program, self._costly(program), best.speedup * whole, best.kept + len(changes)
@@ -153,6 +155,11 @@ class Search:
                     own.append(self._turn(model))
                 turns.reverse()
         return [np.array(own) for own in rounds]
+
+    def _call_speedup(self, *programs: Program) -> float:
+        calls = {n: partial(Model(x, self._threads), *self._arrays) for n, x in enumerate(programs)}
+        before, after = interleaved(calls, 2 * _LOADS * _ROUNDS_PER_LOAD * _TURN_SECONDS).values()
+        return before.seconds / after.seconds
 
     def _turn(self, model: Model) -> Array:
         start = time.perf_counter()

@@ -250,7 +250,7 @@ class TestOpenCL:
         said = script("""
             model = df.Model(chain("opencl"))
             model(sample())
-            if not os.fork():
+            if not (child := os.fork()):
                 for attempt in (lambda: model(sample()), lambda: df.Model(chain("opencl"))):
                     try:
                         attempt()
@@ -258,7 +258,8 @@ class TestOpenCL:
                         print(error)
                 del model
                 sys.exit()
-            assert os.wait()[1] == 0
+            status = os.waitpid(child, 0)[1]
+            assert status == 0, status
             assert np.array_equal(model(sample()), chained(sample()))
         """)
         assert said.count("spawn") == 2

@@ -18,6 +18,8 @@ from test_cli import dynfuse
 import dynfuse as df
 from dynfuse import tune, tuning
 from dynfuse.codegen.targets import named
+from dynfuse.ir.program import Program
+from dynfuse.timing import Timing
 from dynfuse.tuning import Steering, Subject
 
 VERSION_1 = Path(__file__).parent / "data/version-1.tuning.json"
@@ -162,6 +164,18 @@ def test_the_search_keeps_wins_and_later_compiles_use_them(monkeypatch):
     assert (report["ended"], report["tried"], report["kept"]) == ("nothing is left to try", 3, 1)
     assert tiles_of(df.compile(df.load("block.onnx")).program)["expand"] == (3, 1)
     assert [x.steering.tiles for x in tuning.read(Path("shipped.json"))] == [{"expand": (3, 1)}]
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(0.9, 1), (1.1, 0)])
+def test_where_kernels_share_launches_the_whole_call_must_gain(monkeypatch, seconds, kept):
+    def timed(calls, _):
+        assert np.allclose(*(call() for call in calls.values()), atol=1e-4)
+        return dict(zip(calls, [Timing((1,)), Timing((seconds,))], strict=True))
+
+    rig(monkeypatch, [Steering(tiles={"expand": (3, 1)})], cheaper_when_tuned)
+    monkeypatch.setattr(Program, "relayed", property(lambda program: program.kernels, lambda *_: None))
+    monkeypatch.setattr(tune, "interleaved", timed)
+    assert dynfuse("tune", "block.onnx", "--json")["kept"] == kept
 
 
 def test_holding_the_cuts_in_place_changes_no_kernel(shared):
