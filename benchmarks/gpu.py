@@ -1,4 +1,4 @@
-"""dynfuse beside torch.compile on an NVIDIA GPU: the table of docs/gpu.md.
+"""dynfuse beside torch.compile on an NVIDIA GPU: the table of docs/performance.md.
 
     pip install torch torchvision timm onnxscript onnxruntime
     python benchmarks/gpu.py [--int8 MOBILENET.tflite] [--also TIMM_NETWORK] [--kernels] [PATTERN]

@@ -63,7 +63,7 @@ class Hardware:
         return np.where(is_leg, cycles - self.leg_saving, np.maximum(cycles, 0.8 * self.launch + 0.2 * cycles))
 
 
-# Fitted to kernels timed on an H100, by `benchmarks/gpu_costs.py`.
+# From fits to kernels timed on an H100, by `benchmarks/gpu_costs.py`.
 NVIDIA = Hardware(
     warp=32,
     group_sizes=(64, 128, 256, 512),
