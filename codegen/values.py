@@ -216,6 +216,13 @@ def extreme(op: str, left: Any, right: Any) -> Value:
     return result
 
 
+def combine(op: str, a: Value, b: Value) -> Value:
+    """Besides "sum", "maximum" and "minimum" there is "peak": a maximum that may pass over a NaN, which is quicker."""
+    if op == "peak":
+        return a.builder.op("maximum" if a.builder.has("maximum", a) else "raise_to", *alike(a, b))
+    return a + b if op == "sum" else extreme(op, a, b)
+
+
 def clip(x: Value, low: float | None, high: float | None) -> Value:
     known = x.dtype in ("int32", "int64")
     if low is not None and not (known and isinstance(low, int) and low <= x.limits[0]):

@@ -13,7 +13,7 @@ from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.storage import Encoding, Piece
 from dynfuse.codegen.tile import Cell, Source, lane
-from dynfuse.codegen.values import Value, alike, as_bits, as_float, convert, extreme, splat, where
+from dynfuse.codegen.values import Value, as_bits, as_float, combine, convert, splat, where
 from dynfuse.ir import formulas
 from dynfuse.ir.components.reductions import ArgMax, Normalize, Reduce, Reduction, Softmax
 from dynfuse.ir.dag import Tensor
@@ -30,13 +30,6 @@ LONGEST_STRIDED = 4  # and of one that is simply loaded with a stride
 LARGEST_KEPT = 4096  # exponentials that wait on the stack for their sum
 
 Term = Callable[[Value, Value], Value]  # of an element and its number along the row
-
-
-def combine(op: str, a: Value, b: Value) -> Value:
-    """Besides "sum", "maximum" and "minimum" there is "peak": a maximum that may pass over a NaN, which is quicker."""
-    if op == "peak":
-        return a.builder.op("maximum" if a.builder.has("maximum", a) else "raise_to", *alike(a, b))
-    return a + b if op == "sum" else extreme(op, a, b)
 
 
 def _in_pairs(op: str, terms: Sequence[Value]) -> Value:

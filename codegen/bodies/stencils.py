@@ -1,8 +1,7 @@
 """Pools and resizing, and the padding that each windowed component expects of its source."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from dynfuse.codegen.maths import KernelMaths
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Cell, Source, Tile, Values
-from dynfuse.codegen.values import Value, convert, extreme, splat, where
+from dynfuse.codegen.values import Value, combine, convert, splat, where
 from dynfuse.ir.components.stencils import Pool, Resize
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index
@@ -36,9 +35,9 @@ def _taps(b: Builder, label: str, count: int) -> Iterator[Index]:
     return map(Index, range(count)) if count <= LONGEST_UNROLLED else b.loop(label, 0, count)
 
 
-def pooling(component: Pool, dtype: str) -> tuple[float, Callable[[Value, Value], Value]]:
-    """What a total starts from, and how it takes in a value."""
-    return (lowest(dtype), partial(extreme, "maximum")) if component.function == "max" else (0, Value.__add__)
+def pooling(component: Pool, dtype: str) -> tuple[float, str]:
+    """What a total starts from, and the way to `combine` it with a value."""
+    return (lowest(dtype), "maximum") if component.function == "max" else (0, "sum")
 
 
 def pool(memory: Memory, tensor: Tensor, tile: Tile, source: Source, from_totals: bool = False) -> Values:
@@ -46,14 +45,14 @@ def pool(memory: Memory, tensor: Tensor, tile: Tile, source: Source, from_totals
     b, component, x = memory.b, tensor.component, tensor.inputs[0].type
     assert isinstance(component, Pool)
     (rows, columns), largest = component.slides(x), component.function == "max"
-    cells, (first, combine) = [cell for cells in tile for cell in cells], pooling(component, x.dtype)
+    cells, (first, combination) = [cell for cells in tile for cell in cells], pooling(component, x.dtype)
     start = b.literal(first, working_dtype(x.dtype))
 
     def fresh(label: str) -> list[Value]:
         return [b.variable(splat(start, cell.lanes), label) for cell in cells]
 
     def include(total: Value, value: Value) -> None:
-        b.assign(total, combine(total, value))
+        b.assign(total, combine(combination, total, value))
 
     totals = fresh("pooled")
     for tap_y in _taps(b, "tap_y", rows.size):

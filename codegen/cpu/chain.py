@@ -161,8 +161,10 @@ class Chain:
         common = (feed.type, self.frame, rows, columns, encoding, k, reader.lanes, padding)
         ring: Ring
         if isinstance(pool := reader.heavy.component, Pool) and self._pools_whole_rows(producer, reader):
-            start, combine = pooling(pool, feed.dtype)
-            ring = TotalsRing(*common[:3], Slide(1, 1), *common[4:-1], start, channels=channels, combine=combine)
+            start, combination = pooling(pool, feed.dtype)
+            ring = TotalsRing(
+                *common[:3], Slide(1, 1), *common[4:-1], start, channels=channels, combination=combination
+            )
         elif reader.stage.is_channelwise:
             ring = LaneRing(*common, channels=channels)
         elif (

@@ -4,16 +4,15 @@ A ring holds its padding, so a body never tests for an edge. Rows outside the im
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.cpu.frame import Frame
 from dynfuse.codegen.storage import CACHE_LINE, Encoding, Piece
 from dynfuse.codegen.tile import Cell, Tile, Values, first_lane
-from dynfuse.codegen.values import Value, splat, where
+from dynfuse.codegen.values import Value, combine, splat, where
 from dynfuse.ir.index import Index, Position
 from dynfuse.ir.kernel import Kind
 from dynfuse.ir.types import BYTES, TensorType, ceil_div, integer_range, is_float, item_size, round_up, working_dtype
@@ -266,7 +265,7 @@ class TotalsRing(LaneRing):
     Each pixel must be stored just once. Loading a total clears it.
     """
 
-    combine: Callable[[Value, Value], Value] = Value.__add__
+    combination: str = "sum"
 
     @property
     def _lines(self) -> Lines:
@@ -284,8 +283,9 @@ class TotalsRing(LaneRing):
         return total
 
     def store(self, tile: Tile, values: Values) -> None:
+        combined = partial(combine, self.combination)
         for cell, column in zip(tile[0], zip(*values, strict=True), strict=True):
-            super().store([[cell]], [[self.combine(self._total(cell), reduce(self.combine, column))]])
+            super().store([[cell]], [[combined(self._total(cell), reduce(combined, column))]])
 
 
 class PlanarRing(Ring):

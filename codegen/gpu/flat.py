@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dynfuse.codegen.bodies.maps import finish_tile
-from dynfuse.codegen.bodies.reductions import BLOCK, Row, Term, combine, reduce_row
+from dynfuse.codegen.bodies.reductions import BLOCK, Row, Term, reduce_row
 from dynfuse.codegen.builder import Builder
 from dynfuse.codegen.drafts import bytes_of_tensors
 from dynfuse.codegen.gpu.hardware import Hardware
@@ -14,7 +14,7 @@ from dynfuse.codegen.layout import Layout
 from dynfuse.codegen.memory import Stored
 from dynfuse.codegen.sweeps import map_sweep, memory_sinks, reduction_sweep
 from dynfuse.codegen.tile import Cell
-from dynfuse.codegen.values import Value, splat
+from dynfuse.codegen.values import Value, combine, splat
 from dynfuse.ir.components.reductions import Reduction
 from dynfuse.ir.index import Index, minimum, unravel
 from dynfuse.ir.machine import Gpu

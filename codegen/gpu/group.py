@@ -159,7 +159,7 @@ class Group:
         if isinstance(reader, TotalsPhase):
             plain = Encoding(working_dtype(reader.heavy.inputs[0].dtype))
             place = self.team, reader.frame, reader.stage.shape, area, plain, width, width, 0
-            return Totals(*place, reader.combination, reader.empty, producer.block, made[:2])
+            return Totals(*place, *reader.pooling, producer.block, made[:2])
         grain, encoding = reader.grain(read, span), reader.operand
         plane_bytes = (reader.stage.is_channelwise and producer.stored_bytes) or reader.plane_bytes
         plane = max(plane_bytes // encoding.size, grain, made.lanes)

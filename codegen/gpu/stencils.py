@@ -9,7 +9,6 @@ import numpy as np
 
 from dynfuse.codegen.bodies import stencils
 from dynfuse.codegen.bodies.depthwise import DepthwiseBody, words_for
-from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.gpu.hardware import Numbers
 from dynfuse.codegen.gpu.phase import Chunk, Item, Job, Phase, Site, Spot, Work, up
@@ -17,7 +16,7 @@ from dynfuse.codegen.isa.table import Atom
 from dynfuse.codegen.memory import Memory
 from dynfuse.codegen.storage import assembled
 from dynfuse.codegen.tile import Cell, Source, Values, first_lane
-from dynfuse.codegen.values import Value, splat, where
+from dynfuse.codegen.values import Value, combine, splat, where
 from dynfuse.ir.components.stencils import Pool
 from dynfuse.ir.dag import Tensor
 from dynfuse.ir.index import Index, Position, minimum, unravel
@@ -185,13 +184,13 @@ class PoolPhase(StencilPhase):
         return self._slides[0].size * self._slides[1].size
 
     @property
-    def combination(self) -> str:  # type: ignore[override]
+    def pooling(self) -> tuple[float, str]:
         assert isinstance(self.heavy.component, Pool)
-        return "maximum" if self.heavy.component.function == "max" else "sum"
+        return stencils.pooling(self.heavy.component, self.heavy.inputs[0].dtype)
 
     @property
-    def empty(self) -> float:
-        return stencils.lowest(self.heavy.inputs[0].dtype) if self.combination == "maximum" else 0
+    def combination(self) -> str:  # type: ignore[override]
+        return self.pooling[1]
 
     def items(self) -> list[Item]:
         splits = [split for split in (1, 2, 4, 7, 8, 16, 32, 64, 128) if split == 1 or 4 * split <= self._taps]
@@ -207,7 +206,7 @@ class PoolPhase(StencilPhase):
         if site.item.split == 1:
             return []
         b = site.team.b
-        empty = b.literal(self.empty, working_dtype(self.heavy.inputs[0].dtype))
+        empty = b.literal(self.pooling[0], working_dtype(self.heavy.inputs[0].dtype))
         return [[b.variable(splat(empty, job.lanes), "pooled")]]
 
     def accumulate(self, site: Site, job: Job, sums: Sums, part: Chunk | None) -> None:

@@ -5,10 +5,9 @@ from itertools import chain
 
 from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.mma import WARP
-from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.builder import Builder
 from dynfuse.codegen.storage import Encoding, Piece
-from dynfuse.codegen.values import Value
+from dynfuse.codegen.values import Value, combine
 from dynfuse.ir.index import Index
 from dynfuse.ir.kernel import INDEX, Kind
 from dynfuse.ir.types import ceil_div, item_size, round_up

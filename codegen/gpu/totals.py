@@ -7,11 +7,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from dynfuse.codegen.bodies.reductions import combine
 from dynfuse.codegen.gpu.buffers import LocalBuffer
 from dynfuse.codegen.gpu.frame import Area
 from dynfuse.codegen.tile import Cell, Tile, Values
-from dynfuse.codegen.values import Value, where
+from dynfuse.codegen.values import Value, combine, where
 from dynfuse.ir.index import Index
 from dynfuse.ir.types import Shape, ceil_div
 
@@ -20,8 +19,8 @@ from dynfuse.ir.types import Shape, ceil_div
 class Totals(LocalBuffer):
     """It takes items of `item` pixels, none of which crosses a `block`, and gives the totals of an `area` of blocks."""
 
-    combination: str
     empty: float
+    combination: str
     block: Shape
     item: Shape
 
