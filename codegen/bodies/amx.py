@@ -82,7 +82,7 @@ class AmxBody(ContractionBody):
         return np.insert(blocks, [last * self.atom.k] * (overlap * self.atom.k), 0, axis=3) if overlap else blocks
 
     def blocks(self) -> Array:
-        return self.blocked(self.filters if self.excess is None else self.filters + self.excess[:, None, None, None])
+        return self.blocked(self.fitted_filters)
 
     def weights_of(self, cells: Sequence[Cell]) -> Weights:
         step, within = self.weight_index(cells[0], (Index(), Index()), Index())

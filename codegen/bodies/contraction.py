@@ -62,6 +62,11 @@ class ContractionBody(WeightedSum):
     def excess(self) -> Array | None:
         return weight_excess(self.tensor, self.atom)
 
+    @property
+    def fitted_filters(self) -> Array:
+        """With the excess, if there is one."""
+        return self.filters if self.excess is None else self.filters + self.excess[:, None, None, None]
+
     def blocked(self, filters: Array) -> Array:
         """As (block, channel of the block, run, element of the run), filled out with zeros."""
         groups, runs = self.component.groups, self.rows.size * self.runs_per_row
@@ -72,9 +77,9 @@ class ContractionBody(WeightedSum):
 
     def blocks(self) -> Array:
         """The weights, `blocked`, with a vector more in each block if there is an excess."""
+        blocks = self.blocked(self.fitted_filters)
         if self.excess is None:
-            return self.blocked(self.filters)
-        blocks = self.blocked(self.filters + self.excess[:, None, None, None])
+            return blocks
         blocks = np.pad(blocks, ((0, 0), (0, self.lanes), (0, 0), (0, 0)))
         blocks[:, self.block :, :, : self.run_length] = self.excess[0] if self.excess.size == 1 else 1
         return blocks

@@ -16,7 +16,7 @@ from dynfuse.codegen import storage
 from dynfuse.codegen.bodies.contraction import ContractionBody
 from dynfuse.codegen.bodies.weighted import Sums
 from dynfuse.codegen.isa.table import Atom
-from dynfuse.codegen.memory import Memory
+from dynfuse.codegen.memory import FILTERS, Memory
 from dynfuse.codegen.storage import Encoding, assembled, element
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, first_lane, lane
 from dynfuse.codegen.values import Value, splat, where
@@ -67,12 +67,12 @@ class MatrixBody(ContractionBody):
     @cached_property
     def _fragments(self) -> Value:
         """As (block, step, product, pair of words, thread, word of the pair, channel of the pair, element)."""
-        filters = self.filters if self.excess is None else self.filters + self.excess[:, None, None, None]
+        filters = self.fitted_filters
         filters = Encoding(self.atom.w).encoded(filters).reshape(len(filters), self.taps, self.depth)
         steps = self._in_steps(np.pad(filters, ((0, -len(filters) % self.block), (0, 0), (0, 0))))
         split = steps.reshape(-1, QUADS, self.products, 2, steps.shape[1], QUAD, self.words // 2, 2, self.atom.k)
         packed = np.ascontiguousarray(split.transpose(0, 4, 2, 6, 1, 5, 7, 3, 8))
-        return self.memory.data(packed, "filters", self.atom.w, key=(self.tensor, "fragments"))
+        return self.memory.data(packed, FILTERS, self.atom.w, key=(self.tensor, "fragments"))
 
     @cached_property
     def _doubled_biases(self) -> Value | None:

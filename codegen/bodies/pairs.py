@@ -10,6 +10,7 @@ from dynfuse.codegen import shuffles
 from dynfuse.codegen.bodies.contraction import ContractionBody, Tap
 from dynfuse.codegen.bodies.outliers import OutlierBody
 from dynfuse.codegen.bodies.weighted import Sums
+from dynfuse.codegen.memory import FILTERS
 from dynfuse.codegen.tile import Cell, Source, Tile, Values, lane
 from dynfuse.codegen.values import Value, as_float, splat
 from dynfuse.ir.index import Index
@@ -29,7 +30,7 @@ class PixelPairBody(ContractionBody):
         packed = self.interleaved(self.blocks())
         split = packed.reshape(len(packed), -1, 2, packed.shape[2], 2, 2, self.atom.k)
         paired = np.ascontiguousarray(split.transpose(0, 1, 4, 3, 5, 2, 6))
-        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
+        return self.memory.data(paired, FILTERS, self.atom.w, key=(self.tensor, "packed"))
 
     def accumulate(
         self, tile: Tile, sums: Sums, source: Source, part: tuple[Index, int] | None = None, unroll: int = 1
@@ -110,7 +111,7 @@ class StepPairBody(_TwoLaneBody):
             blocks = np.concatenate([blocks[..., :-1], *[blocks[..., -1:] / 2] * 2], axis=-1)
         packed = self.interleaved(blocks)
         paired = np.ascontiguousarray(packed.reshape(len(packed), -1, 2, self.block, self.atom.k).swapaxes(2, 3))
-        return self.memory.data(paired, "filters", self.atom.w, key=(self.tensor, "packed"))
+        return self.memory.data(paired, FILTERS, self.atom.w, key=(self.tensor, "packed"))
 
     def start(self, tile: Tile) -> Sums:
         return self._zeros(tile)
@@ -138,7 +139,7 @@ class NeighbourPairBody(_TwoLaneBody):
     def _packed_weights(self) -> Value:
         packed = self.interleaved(self.blocks())
         doubled = packed.reshape(len(packed), -1, self.block, self.atom.k).repeat(2, axis=2)
-        return self.memory.data(doubled, "filters", self.atom.w, key=(self.tensor, "packed"))
+        return self.memory.data(doubled, FILTERS, self.atom.w, key=(self.tensor, "packed"))
 
     def start(self, tile: Tile) -> Sums:
         return self._zeros(tile[::2])

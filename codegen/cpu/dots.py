@@ -10,6 +10,7 @@ from dynfuse.codegen.bodies.contraction import weight_excess
 from dynfuse.codegen.bodies.weighted import Sums, WeightedSum, has_packed_weights
 from dynfuse.codegen.cpu.steps import Band, Chunk, Step
 from dynfuse.codegen.isa.table import Atom
+from dynfuse.codegen.memory import FILTERS
 from dynfuse.codegen.steering import Wishes
 from dynfuse.codegen.storage import Encoding
 from dynfuse.codegen.tile import Cell, Source, lane, pixel_tile
@@ -78,7 +79,7 @@ class DotStep(Step):
         b, k, size = body.b, self.atom.k, self.lanes * self.atom.k
         filters = Encoding(self.atom.w).encoded(body.filters).reshape(self.channels, body.rows.size, -1)
         length, filters = filters.shape[-1], np.pad(filters, ((0, 0), (0, 0), (0, -filters.shape[-1] % size)))
-        pointer = body.memory.data(filters, "filters")
+        pointer = body.memory.data(filters, FILTERS)
         for tap_y in b.loop("tap_y", 0, body.rows.size, unroll=1):
             for start, count in b.tiles("k", length, size):
                 offsets = [(c * body.rows.size + tap_y) * filters.shape[-1] + start for c in range(self.channels)]
