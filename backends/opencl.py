@@ -49,10 +49,9 @@ class _Launch:
         handles = map(c_void_p.from_param, (queue.int_ptr, self.handle.int_ptr))
         self.enqueue = functools.partial(_enqueue_kernel, *handles, 1, None, global_size, local_size, 0, None, None)
 
-        own = weights[kernel.weights_offset :][: kernel.weights_bytes]
         self.buffers: list[Any] = [None] * len(kernel.arguments)
-        self.weights = _constant(queue.context, own if own.size else np.zeros(ALIGNMENT, np.uint8))
-        self.images = [_image(queue.context, image, own) for image in kernel.images]
+        self.weights = _constant(queue.context, weights if weights.size else np.zeros(ALIGNMENT, np.uint8))
+        self.images = [_image(queue.context, image, weights) for image in kernel.images]
         constants: list[Any] = [self.weights, *self.images]
         for number, value in enumerate(constants, len(kernel.arguments)):
             self.handle.set_arg(number, value)
@@ -117,8 +116,10 @@ class OpenCLExecutable(Executable):
             options: device.build(sources.joined(kernels), options)
             for options, kernels in sources.by_options(program.launches).items()
         }
-        weights = program.weights.reshape(-1).view(np.uint8)
-        self._launches = [_Launch(kernel, built[kernel.options], self._queue, weights) for kernel in program.launches]
+        self._launches = [
+            _Launch(kernel, built[kernel.options], self._queue, program.weights_of(kernel))
+            for kernel in program.launches
+        ]
         self._ports = (*program.inputs, *program.outputs)
         # Arrays with no memory to speak of. Copying their description is several times as fast as making one anew.
         byte = cl.Buffer(device.context, _READ_WRITE, 1)

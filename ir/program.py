@@ -135,6 +135,9 @@ class Program:
         """For each thread."""
         return max((kernel.scratch_bytes for kernel in self.kernels), default=0)
 
+    def weights_of(self, kernel: Kernel) -> Array:
+        return self.weights.reshape(-1).view("uint8")[kernel.weights_offset :][: kernel.weights_bytes]
+
     def write(self, folder: str | os.PathLike[str]) -> None:
         """Dump each kernel's source and packed weights, and a program.json of arguments, options and work sizes."""
         on_gpu = isinstance(self.machine, Gpu)
@@ -148,7 +151,7 @@ class Program:
             stem, described = f"{number:03}_{kernel.symbol}", asdict(kernel)
             source, weights = stem + (".cl" if on_gpu else ".c"), f"{stem}.weights.bin"
             files[source] = kernel.source.encode()
-            files[weights] = self.weights[kernel.weights_offset :][: kernel.weights_bytes].tobytes()
+            files[weights] = self.weights_of(kernel).tobytes()
             keys = ("name", "components", "symbol", "arguments", *launch)
             kernels.append({key: described[key] for key in keys} | {"source": source, "weights": weights})
         summary = {

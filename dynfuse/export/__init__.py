@@ -57,14 +57,10 @@ def _prefixed(kernel: Kernel, prefix: str) -> Kernel:
 
 def _with_fallback(program: Program, fallback: Program) -> Program:
     """Both sets of kernels in turn, with what the second needs of the processor. Equal weights are kept once."""
-
-    def weights_of(owner: Program, kernel: Kernel) -> bytes:
-        return owner.weights[kernel.weights_offset :][: kernel.weights_bytes].tobytes()
-
     weights, kernels = bytearray(program.weights.tobytes()), list(program.kernels)
-    offsets = {weights_of(program, kernel): kernel.weights_offset for kernel in kernels}
+    offsets = {program.weights_of(kernel).tobytes(): kernel.weights_offset for kernel in kernels}
     for kernel in fallback.kernels:
-        if (own := weights_of(fallback, kernel)) not in offsets:
+        if (own := fallback.weights_of(kernel).tobytes()) not in offsets:
             offsets[own] = len(weights)
             weights += own.ljust(round_up(len(own), ALIGNMENT), b"\0")
         kernels.append(replace(kernel, weights_offset=offsets[own]))
