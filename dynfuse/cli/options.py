@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dynfuse.ir.errors import require
+from dynfuse.ir.options import PRECISIONS
 from dynfuse.ir.types import Shape
 from dynfuse.load import LoadedGraph, load
 
@@ -59,7 +60,7 @@ threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  
 fuse = click.option("--fuse/--no-fuse", default=True, help="--no-fuse gives one kernel for each component.")
 precision = click.option(
     "--precision",
-    type=click.Choice(["f16", "f16_relaxed", "bf16"]),
+    type=click.Choice([name for name in PRECISIONS if name]),
     help="Keep float tensors in 16 bits. f16_relaxed also lets sums be halves.",
 )
 
