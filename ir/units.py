@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from dynfuse.ir.dag import Tensor
@@ -66,7 +67,7 @@ class Unit:
     stored: frozenset[Tensor]
     stop_reason: str = ""
 
-    @property
+    @cached_property
     def shortcuts(self) -> list[tuple[Tensor, Stage]]:
         """Feeds that a stage's maps read as well, each with that stage. Only sliding by one pixel lies between them."""
         found, near = [], list[Tensor | None]()
