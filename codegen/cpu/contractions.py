@@ -86,10 +86,6 @@ class ContractionStep(Step):
     body_kind = ContractionBody
 
     @property
-    def _groups(self) -> int:
-        return self.heavy.groups
-
-    @property
     def _words(self) -> int:
         one_by_one = isinstance(self.ring, PlanarRing) or self.lanes == 1 or self.atom.op == "mul_add"
         return 1 if one_by_one else self.isa.words_per_load
@@ -104,14 +100,14 @@ class ContractionStep(Step):
 
     @property
     def blocks(self) -> int:
-        return self._groups if self._groups > 1 else super().blocks
+        return self.heavy.groups if self.heavy.groups > 1 else super().blocks
 
     def chunks(self, memory: Memory, part: Range | None) -> Iterator[Chunk]:
-        if self._groups == 1:
+        if self.heavy.groups == 1:
             yield from super().chunks(memory, part)
             return
-        outputs = self.channels // self._groups
-        for group in memory.b.loop("group", *(part or (0, self._groups))):
+        outputs = self.channels // self.heavy.groups
+        for group in memory.b.loop("group", *(part or (0, self.heavy.groups))):
             for start, count in memory.b.tiles("chunk", outputs, self.chunk):
                 yield group * outputs + start, count
 
@@ -120,20 +116,20 @@ class ContractionStep(Step):
         """How many there are, and the steps of each."""
         assert self.stage.slides
         rows, columns = self.stage.slides
-        depth = self.heavy.inputs[0].type.shape[-1] // self._groups
+        depth = self.heavy.depth
         runs, length = (rows.size, depth * columns.size) if self._whole_rows else (rows.size * columns.size, depth)
         return runs, ceil_div(length, self.atom.k)
 
     def choose_tile(self, multiple: int) -> None:
         best = min(self._choices(tuple(self._allowed_pixels(MOST_PIXELS, multiple))), key=lambda choice: choice[0])
         cycles, self.pixels, self.vectors, self.body_kind = best
-        self._cycles = cycles * self._groups / (self.width * ceil_div(self.channels, self.lanes))
+        self._cycles = cycles * self.heavy.groups / (self.width * ceil_div(self.channels, self.lanes))
         if issubclass(self.body_kind, PixelPairBody):
             self.atom = replace(self.atom, instruction="smmla")
 
     def _choices(self, pixels: tuple[int, ...]) -> Iterator[Choice]:
         """The best tile for each body that can do the job."""
-        outputs, wished, (runs, steps) = self.channels // self._groups, self._wished_vectors, self._runs
+        outputs, wished, (runs, steps) = self.channels // self.heavy.groups, self._wished_vectors, self._runs
         needed, packed = ceil_div(outputs, self.lanes), has_packed_weights(self.heavy)
         most = min(needed, MOST_VECTORS if self.width > 1 else 2 * MULTIPLY_LATENCY)
         vectors = (min(wished, needed),) if wished else tuple(range(1, most + 1))
