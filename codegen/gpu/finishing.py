@@ -44,9 +44,11 @@ def finishing(stage: Stage, layout: Layout, operand: Encoding) -> Finishing:
 
 def _before_narrowing(result: Value, dtype: str) -> Value:
     """Narrowing takes in the clipping, or does it on pairs."""
+    absorbed = {"minimum", "maximum"}
     if dtype in BYTES:
         result = unclipped(result)[0]
-    while result.op in ("minimum", "maximum", "add" * (dtype in BYTES)) and result.inputs[1].number is not None:
+        absorbed.add("add")
+    while result.op in absorbed and result.inputs[1].number is not None:
         result = result.inputs[0]
     return result
 
